@@ -1,0 +1,86 @@
+from typing import Any
+
+import numpy as np
+from ale_py import ALEInterface, LoggerMode, roms
+from ale_py.registration import rom_id_to_name
+from ale_py.vector_env import AtariVectorEnv
+
+from rlplug import Array, Arrays, EnvironmentSource, Spaces, Step, UserError, VectorEnv, suggest
+from rlplug_atari import ID_PATTERN, AtariSettings
+from rlplug_atari.scores import RANDOM_AND_HUMAN
+
+TWO_PLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}
+
+
+class AtariSource(EnvironmentSource):
+    def __init__(self, settings: AtariSettings) -> None:
+        super().__init__(settings)
+        games = {rom_id_to_name(rom): rom for rom in roms.get_all_rom_ids() if rom not in TWO_PLAYER_ONLY}
+        match = ID_PATTERN.fullmatch(settings.id)
+        name = (match["game"] or match["old_game"]).replace("_", "").lower() if match else None
+        found = [rom for title, rom in games.items() if title.lower() == name]
+        if not found:
+            advice = suggest(settings.id, (f"ALE/{title}-v5" for title in games))
+            raise UserError(f"ale-py has no game {settings.id!r}. {advice}")
+        self.game = found[0]
+
+    def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
+        return AtariEnv(self.game, self.settings, num_envs, cores, training)
+
+    def describe_score(self, score: float) -> dict[str, float]:
+        if self.game not in RANDOM_AND_HUMAN:
+            return {}
+        random, human = RANDOM_AND_HUMAN[self.game]
+        return {"human_normalized_percent": 100 * (score - random) / (human - random)}
+
+
+class AtariEnv(VectorEnv):
+    """Clips rewards and ends lives itself: ale-py's options lose the raw score, or restart the game."""
+
+    def __init__(self, game: str, settings: AtariSettings, num_envs: int, cores: int, training: bool) -> None:
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        emulators = AtariVectorEnv(
+            game,
+            num_envs,
+            num_threads=min(cores, num_envs),
+            autoreset_mode="SameStep",
+            frameskip=settings.frame_skip,
+            maxpool=settings.max_pool and settings.frame_skip > 1,
+            stack_num=settings.frame_stack,
+            img_height=settings.screen_size,
+            img_width=settings.screen_size,
+            noop_max=settings.noop_max,
+            repeat_action_probability=settings.sticky_actions,
+            use_fire_reset=settings.fire_on_reset,
+            full_action_space=settings.full_action_space,
+            max_num_frames_per_episode=settings.max_frames,
+            reward_clipping=False,
+        )
+        super().__init__(Spaces(emulators.single_observation_space, emulators.single_action_space), num_envs)
+        self.emulators: Any = emulators
+        self._clips = training and settings.clip_rewards
+        self._ends_lives = training and settings.terminal_on_life_loss
+
+    def reset_arrays(self, seed: int | None) -> Arrays:
+        screens, info = self.emulators.reset(seed=seed)
+        self._lives = info["lives"]
+        return {"pixels": screens}
+
+    def step_arrays(self, actions: Array) -> Step:
+        screens, rewards, terminated, truncated, info = self.emulators.step(actions)
+        over = terminated | truncated
+        final = {index: {"pixels": info["final_obs"][index]} for index in over.nonzero()[0].tolist()}
+        self.tally(rewards, final)
+        if self._ends_lives:
+            lost = (info["lives"] < self._lives) & ~over
+            self._lives = info["lives"]
+            final |= {index: {"pixels": screens[index]} for index in lost.nonzero()[0].tolist()}
+            terminated = terminated | lost
+        # Rewards are whole numbers, so clipping them is taking their sign.
+        return Step(
+            {"pixels": screens}, np.sign(rewards) if self._clips else rewards, terminated, truncated, final
+        )
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self.emulators = None  # ale-py stops its threads only when the object is freed
+        super().close()

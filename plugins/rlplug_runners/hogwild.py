@@ -1,0 +1,128 @@
+"""Hogwild (Recht et al., 2011) as A3C uses it: each worker acts, and learns into shared memory unlocked.
+
+The main process is worker 0. Within a chunk no worker waits for another; between chunks they all pause,
+so that checkpoints and evaluations see weights that are not half written.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import closing, suppress
+from multiprocessing.connection import wait
+from typing import Any
+
+import cloudpickle
+
+from rlplug import Learner, Report, Runner, Team, TrainingError, main_module
+from rlplug_runners import HogwildSettings
+
+EXIT_SECONDS = 5
+
+
+class HogwildRunner(Runner):
+    asynchronous = True
+
+    def __init__(self, settings: HogwildSettings) -> None:
+        super().__init__(settings)
+        context = multiprocessing.get_context("spawn")
+        # One counter for each worker, so that none is ever written by two.
+        self._counts = context.RawArray("q", settings.workers)
+        self._workers: dict[int, tuple[Any, Any]] = {}
+        self._started = False
+        for index in range(1, settings.workers):
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=_work, args=(theirs, self._counts, index), name=f"worker {index}"
+            )
+            with main_module(None):
+                process.start()
+            theirs.close()
+            self._workers[index] = process, ours
+
+    @classmethod
+    def learners_per_rank(cls, settings: HogwildSettings) -> int:
+        return settings.workers
+
+    def start(self, make_learner: Callable[[Team], Learner], rank: Team) -> None:
+        self._started = True
+        self._send((list(sys.path), cloudpickle.dumps(make_learner)))
+        self.learner = make_learner(Team(0, len(self._counts)))
+        self._send(self.learner.share(None))
+        self._receive()
+
+    def advance(self, now: int, until: int) -> tuple[int, Report]:
+        self._counts[0] += now - sum(self._counts)
+        self._send(until)
+        own = _learn_until(self.learner, self._counts, 0, until)
+        report = Report.combine([own, *self._receive()])
+        return sum(self._counts), report
+
+    def close(self) -> None:
+        self._counts[0] = 2**62  # ends a chunk that is under way
+        for process, pipe in self._workers.values():
+            pipe.close()
+            if not self._started:
+                process.kill()
+        try:
+            super().close()
+        finally:
+            for process, _ in self._workers.values():
+                process.join(EXIT_SECONDS)
+                process.kill()
+                process.join()
+
+    def _send(self, message: Any) -> None:
+        for _, pipe in self._workers.values():
+            with suppress(ConnectionError):  # `_receive` says why
+                pipe.send(message)
+
+    def _receive(self) -> list[Any]:
+        replies = []
+        for index, (process, pipe) in self._workers.items():
+            try:
+                reply = pipe.recv()
+            except (EOFError, ConnectionError):
+                process.join(EXIT_SECONDS)
+                raise TrainingError(f"Worker {index} died with exit code {process.exitcode}.") from None
+            if isinstance(reply, str):
+                raise TrainingError(f"Worker {index} failed:\n{reply}")
+            replies.append(reply)
+        return replies
+
+
+def _learn_until(learner: Learner, counts: Any, index: int, until: int) -> Report:
+    while (now := sum(counts[:])) < until:
+        counts[index] += learner.advance(now, 1)
+    return learner.report()
+
+
+def _work(pipe: Any, counts: Any, index: int) -> None:
+    # A terminal or a scheduler signals every process; the main one saves the run and then ends this one.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    warnings.simplefilter("ignore")  # worker 0 shows the same ones
+    import torchrl.collectors  # noqa: F401 - seconds of importing, while the main process does its own
+
+    try:
+        sys.path[:], make_learner = pipe.recv()
+        with closing(cloudpickle.loads(make_learner)(Team(index, len(counts)))) as learner:
+            learner.share(pipe.recv())
+            pipe.send(None)
+            while True:
+                pipe.send(_learn_until(learner, counts, index, pipe.recv()))
+    except Exception:
+        with suppress(OSError):  # a closed pipe is the order to exit
+            pipe.send(traceback.format_exc())
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    wait([parent.sentinel])
+    os._exit(1)

@@ -1,0 +1,9 @@
+"""A fast, pluggable reinforcement learning trainer.
+
+The public API is listed in __init__.pyi. Each name is imported on first use, so that listing plugins
+and checking a recipe's keys need no torch.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,4 @@
+from rlplug.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""A trained agent, as users and the evaluation see it."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from rlplug.spaces import Array, Arrays, Spaces
+
+
+class Agent(ABC):
+    """Takes raw observations and gives actions that `env.step` accepts.
+
+    A subclass writes the batched methods, which work on the arrays that `Spaces` describes.
+    """
+
+    def __init__(self, spaces: Spaces, deterministic: bool) -> None:
+        self.spaces = spaces
+        self.deterministic = deterministic
+        """Whether `act` takes the best action when it is not told."""
+        self._first = True
+
+    def reset(self) -> None:
+        """Begins a new episode, which clears any recurrent state."""
+        self._first = True
+
+    def act(self, observation: Any, *, mask: Any = None, deterministic: bool | None = None) -> Any:
+        """The action to take. `mask` has one truth value for each discrete action: true where allowed."""
+        arrays = self._encode(observation)
+        if mask is not None:
+            allowed = np.asarray(mask, dtype=bool)
+            if self.spaces.action_kind != "discrete":
+                raise ValueError(f"A mask needs a Discrete action space, not {self.spaces.action_space}")
+            if allowed.shape != self.spaces.action_counts or not allowed.any():
+                count = self.spaces.action_counts[0]
+                raise ValueError(f"A mask needs {count} entries, at least one of them true, not {mask!r}")
+            arrays["action_mask"] = allowed[None]
+        greedy = self.deterministic if deterministic is None else deterministic
+        actions = self.act_batch(arrays, np.array([self._first]), greedy)
+        self._first = False
+        return self.spaces.decode(actions)[0]
+
+    def value(self, observation: Any) -> float:
+        """The agent's estimate of the discounted return from here. It leaves recurrent state as it is."""
+        return float(self.value_batch(self._encode(observation), np.array([self._first]))[0])
+
+    def _encode(self, observation: Any) -> Arrays:
+        arrays = self.spaces.encode([observation])
+        if any(arrays[key].shape[1:] != field.shape for key, field in self.spaces.observations.items()):
+            raise ValueError(f"Expected one observation from {self.spaces.observation_space}")
+        return arrays
+
+    @abstractmethod
+    def act_batch(self, observations: Arrays, first: Array, deterministic: bool) -> Array:
+        """One action a row. `first` is true in the rows whose episode has just begun."""
+
+    @abstractmethod
+    def value_batch(self, observations: Arrays, first: Array) -> Array:
+        """One value a row."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """What it has learned, as tensors and plain Python data."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...

@@ -1,0 +1,142 @@
+"""What an environment plugin provides: a batch of environments that is a TorchRL `EnvBase`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Categorical, Composite, MultiCategorical, Unbounded
+from torchrl.envs import EnvBase
+
+from rlplug.learner import Episode
+from rlplug.spaces import Array, Arrays, Spaces
+
+
+class Step(NamedTuple):
+    """One step of every environment in a batch. Each array has one row for each."""
+
+    observation: Arrays
+    """What to act on next: where an episode has just ended, the first observation of the new one."""
+    reward: Array
+    terminated: Array
+    truncated: Array
+    final: dict[int, Arrays]
+    """The true last observation of each environment that terminated or was truncated, by its index."""
+
+
+class VectorEnv(EnvBase):
+    """Environments that step together on NumPy arrays and restart by themselves.
+
+    A subclass writes `reset_arrays` and `step_arrays`, and calls `tally` once a step. The host's collector
+    calls those directly; TorchRL's `reset`, `step` and `rollout` are derived from them.
+    """
+
+    def __init__(self, spaces: Spaces, num_envs: int) -> None:
+        super().__init__(batch_size=[num_envs])
+        self.spaces = spaces
+        self.num_envs = num_envs
+        self._returns = np.zeros(num_envs)
+        self._began = [0] * num_envs
+        self._clock = 0
+        self._episodes: list[Episode] = []
+        self._seed: int | None = None
+        self._upcoming: Arrays = {}
+
+        observations = {
+            key: Unbounded((num_envs, *field.shape), dtype=torch.uint8 if field.is_image else torch.float32)
+            for key, field in spaces.observations.items()
+        }
+        self.observation_spec = Composite(observations, shape=[num_envs])
+        self.reward_spec = Unbounded((num_envs, 1))
+        flag = Categorical(2, (num_envs, 1), dtype=torch.bool)
+        self.done_spec = Composite(
+            done=flag, terminated=flag.clone(), truncated=flag.clone(), shape=[num_envs]
+        )
+        shape = (num_envs, *spaces.action.shape)
+        if spaces.action_kind == "discrete":
+            self.action_spec = Categorical(spaces.action_counts[0], shape)
+        elif spaces.action_kind == "multi-discrete":
+            self.action_spec = MultiCategorical(list(spaces.action_counts), shape)
+        else:
+            self.action_spec = Unbounded(shape)
+
+    @abstractmethod
+    def reset_arrays(self, seed: int | None) -> Arrays:
+        """Starts a new episode everywhere. Environment `i` is seeded with `seed + i`."""
+
+    @abstractmethod
+    def step_arrays(self, actions: Array) -> Step:
+        """Takes one step everywhere. The arrays need only last until the next call."""
+
+    def restart(self, seed: int | None) -> Arrays:
+        """`reset_arrays`, forgetting the episodes under way."""
+        self.tally(0.0, range(self.num_envs))
+        self._episodes.clear()
+        return self.reset_arrays(seed)
+
+    def tally(self, raw_rewards: Array | float, ended: Iterable[int]) -> None:
+        """Adds one step to the scores that users see, and closes the episodes that `ended` lists."""
+        self._returns += raw_rewards
+        self._clock += 1
+        for index in ended:
+            self._episodes.append(self.episode_so_far(index))
+            self._returns[index] = 0
+            self._began[index] = self._clock
+
+    def episode_so_far(self, index: int) -> Episode:
+        return Episode(index, float(self._returns[index]), self._clock - self._began[index])
+
+    def take_episodes(self) -> list[Episode]:
+        """The episodes that have ended since the last call."""
+        episodes, self._episodes = self._episodes, []
+        return episodes
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._seed = seed
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        asked = None if tensordict is None else tensordict.get("_reset", None)
+        if asked is None or not self._upcoming:
+            self._upcoming = self.restart(self._seed)
+            self._seed = None
+        elif not set(asked.flatten().nonzero().flatten().tolist()) <= self._restarted:
+            raise NotImplementedError("A VectorEnv cannot reset single environments in mid-episode")
+        return self._tensors(self._upcoming)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        step = self.step_arrays(tensordict["action"].cpu().numpy())
+        self._upcoming, self._restarted = step.observation, set(step.final)
+        flags = {"terminated": step.terminated, "truncated": step.truncated}
+        columns = {
+            "reward": step.reward.astype(np.float32),
+            "done": step.terminated | step.truncated,
+            **flags,
+        }
+        result = self._tensors(step.observation | {key: value[:, None] for key, value in columns.items()})
+        for index, final in step.final.items():
+            for key, value in final.items():
+                result[key][index] = torch.tensor(value)
+        return result
+
+    def _tensors(self, arrays: Arrays) -> TensorDictBase:
+        return TensorDict({key: torch.tensor(value) for key, value in arrays.items()}, self.batch_size)
+
+
+class EnvironmentSource(ABC):
+    """Makes the environments that one `[env]` table describes. It is pickled to reach the workers.
+
+    Its constructor and `make` raise `UserError` for a table that describes nothing they can build.
+    """
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
+        """A batch that may keep `cores` busy. Aids to learning apply only when `training`."""
+
+    def describe_score(self, score: float) -> dict[str, float]:
+        """Other views of a mean return, by name, to show beside it."""
+        return {}

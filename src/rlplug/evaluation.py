@@ -1,0 +1,94 @@
+"""Scores an agent on environments of its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+from typing import Any
+
+import numpy as np
+
+from rlplug.agent import Agent
+from rlplug.environment import EnvironmentSource, VectorEnv
+from rlplug.learner import Episode
+from rlplug.machine import usable_cores
+from rlplug.recipe.tables import EvaluationSettings
+from rlplug.setup import private_randomness, seed_globally
+
+MAX_ENVS = 10
+
+
+@dataclass(frozen=True)
+class Score:
+    returns: list[float]
+    lengths: list[int]
+    cut: int
+    """How many episodes ran into `evaluation.max_steps`."""
+    views: dict[str, float]
+    """What the environment makes of the mean, such as a normalised score."""
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.returns)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "return_mean": self.mean,
+            "return_std": pstdev(self.returns),
+            **self.views,
+            "length_mean": fmean(self.lengths),
+            "episodes_cut": self.cut,
+            "returns": self.returns,
+            "lengths": self.lengths,
+        }
+
+    def __str__(self) -> str:
+        parts = [f"{self.mean:,.2f} +/- {pstdev(self.returns):,.2f} over {len(self.returns)} episodes"]
+        parts += [f"{name.replace('_', ' ')} {value:,.1f}" for name, value in self.views.items()]
+        return ", ".join(parts + [f"{self.cut} cut at evaluation.max_steps"] * bool(self.cut))
+
+
+class Evaluator:
+    """Keeps its environments between evaluations, since some are slow to start."""
+
+    def __init__(self, source: EnvironmentSource, settings: EvaluationSettings) -> None:
+        self.source, self.settings = source, settings
+        self._env: VectorEnv | None = None
+
+    def score(self, agent: Agent, seed: int, poll: Callable[[], None] = lambda: None) -> Score:
+        """`poll` is called at every step, and may raise to give up. Training's randomness is untouched."""
+        with private_randomness():
+            seed_globally(seed)
+            if self._env is None:
+                count = min(self.settings.episodes, MAX_ENVS)
+                self._env = self.source.make(count, cores=usable_cores(), training=False)
+            episodes: list[Episode] = []
+            cut = 0
+            # Each environment plays one episode a round. Taking the first to finish would favour short ones.
+            while missing := self.settings.episodes - len(episodes):
+                finished, unfinished = self._round(self._env, agent, seed + len(episodes), missing, poll)
+                episodes += sorted(finished + unfinished)
+                cut += len(unfinished)
+        returns = [episode.score for episode in episodes]
+        views = self.source.describe_score(fmean(returns))
+        return Score(returns, [episode.length for episode in episodes], cut, views)
+
+    def _round(
+        self, env: VectorEnv, agent: Agent, seed: int, wanted: int, poll: Callable[[], None]
+    ) -> tuple[list[Episode], list[Episode]]:
+        observation, first = env.restart(seed), np.ones(env.num_envs, dtype=bool)
+        playing, finished = set(range(min(wanted, env.num_envs))), []
+        for _ in range(self.settings.max_steps):
+            poll()
+            step = env.step_arrays(agent.act_batch(observation, first, self.settings.deterministic))
+            observation, first = step.observation, step.terminated | step.truncated
+            for episode in env.take_episodes():
+                if episode.env_index in playing:
+                    playing.remove(episode.env_index)
+                    finished.append(episode)
+            if not playing:
+                break
+        return finished, [env.episode_so_far(index) for index in playing]
+
+    def close(self) -> None:
+        if self._env is not None:
+            self._env.close()

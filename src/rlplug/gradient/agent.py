@@ -1,0 +1,54 @@
+"""The agent of a gradient algorithm."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from rlplug.agent import Agent
+from rlplug.gradient.actor import Actor
+from rlplug.recipe.tables import CompileMode
+from rlplug.spaces import Array, Arrays, Spaces
+
+
+class PolicyAgent(Agent):
+    """Acts with a TensorDict policy, on the CPU and in evaluation mode."""
+
+    def __init__(self, policy: Any, spaces: Spaces, deterministic: bool, mode: CompileMode) -> None:
+        super().__init__(spaces, deterministic)
+        self.policy, self._mode = policy.eval(), mode
+        self._actors: dict[Any, Actor] = {}
+        self._steps: dict[Any, Callable[[], Sequence[Tensor]]] = {}
+        self._latest: Actor | None = None
+
+    def act_batch(self, observations: Arrays, first: Array, deterministic: bool) -> Array:
+        actor, outputs = self._run("action", observations, first, deterministic)
+        actor.remember(outputs)
+        return outputs[0].numpy()
+
+    def value_batch(self, observations: Arrays, first: Array) -> Array:
+        return self._run("state_value", observations, first, True)[1][0].numpy().ravel()
+
+    def _run(
+        self, key: str, observations: Arrays, first: Array, greedy: bool
+    ) -> tuple[Actor, Sequence[Tensor]]:
+        form = len(first), *observations
+        if form not in self._actors:
+            self._actors[form] = Actor(self.policy, observations, self._mode)
+        actor, latest = self._actors[form], self._latest
+        if latest is not actor and latest is not None and latest.batch_size == actor.batch_size:
+            # A mask that comes or goes in mid-episode changes the actor, and must not lose the memory.
+            actor.remember([latest.inputs[name] for name in latest.memory_keys])
+        self._latest = actor
+        if (form, key, greedy) not in self._steps:
+            self._steps[form, key, greedy] = actor.bind([key], greedy)
+        for name, array in observations.items():
+            actor.arrays[name][...] = array
+        actor.arrays["is_init"][:, 0] = first
+        return actor, self._steps[form, key, greedy]()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.policy.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.policy.load_state_dict(state)

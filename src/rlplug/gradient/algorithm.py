@@ -1,0 +1,69 @@
+"""What a gradient algorithm provides: how to act, what to minimise, and when."""
+
+from typing import Any, ClassVar
+
+from tensordict import TensorDictBase
+from torch import nn
+
+from rlplug.agent import Agent
+from rlplug.gradient.agent import PolicyAgent
+from rlplug.gradient.learner import GradientLearner
+from rlplug.gradient.update import Objective
+from rlplug.learner import Algorithm, Learner
+from rlplug.recipe.tables import CompileMode
+from rlplug.setup import Setup
+
+
+class GradientAlgorithm(nn.Module, Algorithm):
+    """A subclass's constructor sets `policy` and `loss`. Its settings derive from `GradientSettings`."""
+
+    traceable: ClassVar[bool] = False
+    """True promises that all that changes in `policy` and `loss` is a tensor that changes in place,
+    and that neither branches on a tensor's value."""
+
+    policy: Any
+    """A TensorDict module that writes "action" and, for `Agent.value`, "state_value". It explores when
+    TorchRL's exploration type is RANDOM, and obeys "action_mask" if that key is there."""
+    loss: Any
+    """A TorchRL `LossModule`. Its scalar results are logged."""
+    keys: tuple[str, ...] = ()
+    """Outputs of the policy to store in each batch."""
+    next_keys: tuple[str, ...] = ()
+    """Outputs of the policy to store for each observation and, under "next", for the one after it."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.setup = setup
+        self.settings = setup.settings
+
+    def objectives(self) -> list[Objective]:
+        """The optimisers. By default one moves every parameter to lower the sum of all losses."""
+        return [Objective(self.setup, self.parameters())]
+
+    def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
+        """Learns from a new segment [environments, time]. By default it is one update."""
+        learner.update(batch)
+
+    @property
+    def mode(self) -> CompileMode:
+        mode = self.setup.recipe.run.compile
+        return mode if self.traceable and mode != "auto" else "off"
+
+    @classmethod
+    def make_learner(cls, setup: Setup) -> Learner:
+        return GradientLearner(cls(setup))
+
+    @classmethod
+    def make_agent(cls, setup: Setup) -> Agent:
+        algorithm = cls(setup)
+        algorithm.objectives()  # raises now for a bad schedule, and not after the run has begun
+        # An agent takes too few steps to repay compiling.
+        mode: CompileMode = "off" if algorithm.mode == "off" else "trace"
+        return PolicyAgent(algorithm.policy, setup.spaces, setup.recipe.evaluation.deterministic, mode)
+
+    @classmethod
+    def planned_updates(cls, setup: Setup) -> int:
+        recipe = setup.recipe
+        learners = recipe.learners_per_node * recipe.trainer.num_nodes
+        segment = recipe.env.settings.num_envs * setup.settings.segment_steps
+        return (recipe.run.steps or 0) // (learners * segment) if cls.traceable else 0

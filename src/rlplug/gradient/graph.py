@@ -1,0 +1,92 @@
+"""Derives a fast form of a function of tensors from its plain form.
+
+The function runs once while every tensor operation is recorded. Python's part in it (TensorDicts,
+modules, distributions, autograd) is thereby gone, and so is any work whose result is never used.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from rlplug.errors import TrainingError
+from rlplug.gradient.native import load_native
+from rlplug.recipe.tables import CompileMode
+from rlplug.setup import private_randomness
+
+Function = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+def derive(
+    function: Function, examples: list[Tensor], mode: CompileMode, buffers: Iterable[Tensor] = ()
+) -> Function:
+    """`function`, for inputs with the shapes and strides of `examples`.
+
+    Other tensors that it uses, such as parameters, are read anew on each call and must change only in
+    place. Recording has no side effect, if `buffers` lists those of them that `function` writes to.
+    """
+    if mode == "off":
+        return function
+    saved = [(buffer, buffer.clone()) for buffer in buffers]
+    with private_randomness(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # deprecations inside torch, which no user can act on
+        try:
+            module = make_fx(lambda *inputs: tuple(function(list(inputs))))(*map(torch.clone, examples))
+        except RuntimeError as error:
+            raise TrainingError(f'Tracing failed: {error}\nrun.compile = "off" does without it.') from error
+        for buffer, before in saved:
+            if not torch.equal(buffer, before):
+                buffer.copy_(before)
+        graph, captured = _simplify(module, fold_views=mode == "trace")
+        inputs = [*map(torch.clone, examples), *map(torch.clone, captured)]
+        if mode == "native" and (native := load_native(graph, inputs)) is not None:
+            return lambda inputs: native(inputs + captured)
+        # TorchScript's interpreter runs the graph three times as fast as Python does.
+        script: Any = torch.jit.trace(
+            lambda *all_inputs: graph(*all_inputs), tuple(inputs), check_trace=False
+        )
+        with torch.jit.optimized_execution(False):
+            script(*inputs)  # fixes a plan without fusion, so that results equal plain PyTorch's
+    return lambda inputs: script(*inputs, *captured)
+
+
+def _simplify(module: fx.GraphModule, fold_views: bool) -> tuple[fx.GraphModule, list[Tensor]]:
+    """Drops operations that do nothing, and turns the tensors captured by the graph into its last inputs."""
+    graph = module.graph
+    known: dict[fx.Node, Tensor] = {}
+    by_name: dict[Any, fx.Node] = {}
+    for node in list(graph.nodes):
+        source: Any = node.args[0] if node.args else None
+        if node.op == "get_attr":
+            node.replace_all_uses_with(by_name.setdefault(node.target, node))
+            known[node] = getattr(module, node.target).detach()
+        elif not getattr(node.target, "is_view", False) or len(node.all_input_nodes) != 1:
+            continue
+        elif _layout(node) is not None and _layout(node) == _layout(source):
+            node.replace_all_uses_with(source)
+        elif fold_views and source in known and _layout(node) is not None:
+            known[node] = node.target(known[source], *node.args[1:], **node.kwargs)
+            node.args, node.kwargs = (), {}
+    graph.eliminate_dead_code()
+
+    captured = []
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in list(graph.nodes):
+        if node in known:
+            with graph.inserting_before(start):
+                node.replace_all_uses_with(graph.placeholder(f"captured_{len(captured)}"))
+            captured.append(known[node])
+    for node in list(graph.nodes):
+        if node in known:
+            graph.erase_node(node)
+    return fx.GraphModule({}, graph), captured
+
+
+def _layout(node: fx.Node) -> tuple[Any, ...] | None:
+    value = node.meta.get("val")
+    if not isinstance(value, Tensor):
+        return None
+    return value.shape, value.stride(), value.storage_offset(), value.dtype

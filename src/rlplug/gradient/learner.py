@@ -1,0 +1,144 @@
+"""Collects a segment, lets the algorithm learn from it, and repeats."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from rlplug.gradient.collector import VectorCollector
+from rlplug.gradient.network import Trunk
+from rlplug.gradient.normalizer import Normalizer
+from rlplug.gradient.optimizers import OptimizerState
+from rlplug.gradient.schedule import Schedule
+from rlplug.gradient.update import Update
+from rlplug.learner import Learner, Report
+
+if TYPE_CHECKING:
+    from rlplug.gradient.algorithm import GradientAlgorithm
+
+
+class GradientLearner(Learner):
+    """Drives a `GradientAlgorithm`, whose `learn` may use `update`, `log`, `buffer` and `steps`.
+
+    A step is one action in one environment.
+    """
+
+    def __init__(self, algorithm: "GradientAlgorithm") -> None:
+        self.setup = setup = algorithm.setup
+        self.algorithm = algorithm.to(setup.team.device)
+        objectives = nn.ModuleList(algorithm.objectives()).to(setup.team.device)
+        self.updates = [Update(algorithm.loss, each, algorithm.mode, setup.team) for each in objectives]  # type: ignore[arg-type]
+        self.steps = 0
+        """The run's step count, with the segment that is being learned from."""
+        choice = setup.recipe.buffer
+        self.buffer: Any = None if choice is None else choice.load()(choice.settings, setup)
+        """The TorchRL `ReplayBuffer` that the recipe names."""
+        modules = [*algorithm.modules(), *objectives.modules()]
+        self._schedules = [module for module in modules if isinstance(module, Schedule)]
+        self._normalizers = [module for module in modules if isinstance(module, Normalizer)]
+        self._report = Report()
+        self._collector: VectorCollector | None = None
+        if setup.team.average:  # unlike machines may round the same initialisation differently
+            for tensor in [update.weights for update in self.updates] + self._learned_buffers():
+                if tensor.is_floating_point():
+                    setup.team.average(tensor)
+        self.env = setup.make_env()
+
+    @property
+    def collector(self) -> VectorCollector:
+        """Built on first use, since its graphs must see the tensors that `share` leaves."""
+        if self._collector is None:
+            algorithm = self.algorithm
+            trunks = [module for module in algorithm.policy.modules() if isinstance(module, Trunk)]
+            self._collector = VectorCollector(
+                self.env,
+                algorithm.policy,
+                algorithm.settings.segment_steps,
+                seed=self.setup.seed("environments"),
+                keys=[*algorithm.keys, *(key for trunk in trunks for key in trunk.kept_keys)],
+                next_keys=algorithm.next_keys,
+                mode=algorithm.mode,
+                device=self.setup.team.device,
+            )
+        return self._collector
+
+    def advance(self, now: int, steps: int) -> int:
+        team, collector = self.setup.team, self.collector
+        in_lockstep = team.size if team.average else 1
+        taken = 0
+        while taken < steps:
+            for schedule in self._schedules:
+                schedule.move_to(now + taken * in_lockstep)
+            batch = collector.collect()
+            taken += collector.frames_per_batch
+            self.steps = now + taken * in_lockstep
+            self.algorithm.learn(batch, self)
+            # Last, so that a batch is learned from as it was seen.
+            for normalizer in self._normalizers:
+                normalizer.observe(batch, team)
+        return taken
+
+    def update(self, batch: TensorDictBase, objective: int = 0) -> dict[str, Tensor]:
+        """One optimiser step on a minibatch. Returns the loss's results that are not scalars."""
+        return self.updates[objective](batch)
+
+    def log(self, name: str, value: float) -> None:
+        """Adds a value to a column of the metrics, where each row holds the mean since the last."""
+        self._report.log(name, value)
+
+    def report(self) -> Report:
+        own, self._report = self._report, Report()
+        own.episodes = self.env.take_episodes()
+        own.log("lr", float(self.updates[0].objective.lr.value))
+        reports = [update.report() for update in self.updates]
+        combined = Report.combine([own, *reports])
+        combined.updates = reports[0].updates  # further objectives learn from the same minibatches
+        return combined
+
+    def agent_state(self) -> dict[str, Any]:
+        self._refresh()
+        return self.algorithm.policy.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._refresh()
+        return {
+            "algorithm": self.algorithm.state_dict(),
+            "optimizers": [update.state._asdict() for update in self.updates],
+            "collector": self.collector.state_dict(),
+            "random": torch.get_rng_state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.algorithm.load_state_dict(state["algorithm"])
+        for update, saved in zip(self.updates, state["optimizers"], strict=True):
+            for name, tensor in update.state._asdict().items():
+                tensor.copy_(saved[name])
+        self.collector.load_state_dict(state["collector"])
+        torch.set_rng_state(state["random"])
+
+    def share(self, shared: list[Tensor] | None) -> list[Tensor]:
+        """Shares the optimisers' state and every saved buffer, such as a target network."""
+        buffers = self._learned_buffers()
+        if shared is None:
+            own = [tensor for update in self.updates for tensor in update.state] + buffers
+            shared = [tensor.detach().clone().share_memory_() for tensor in own]
+        tensors = iter(shared)
+        for update in self.updates:
+            update.state = OptimizerState(*(next(tensors) for _ in update.state))
+        for buffer in buffers:
+            buffer.data = next(tensors)
+        self._refresh()
+        return shared
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _refresh(self) -> None:
+        for update in self.updates:
+            update.refresh()
+
+    def _learned_buffers(self) -> list[Tensor]:
+        state = self.algorithm.state_dict().values()
+        saved = {value.data_ptr() for value in state if isinstance(value, Tensor)}
+        return [buffer for buffer in self.algorithm.buffers() if buffer.data_ptr() in saved]

@@ -1,0 +1,123 @@
+"""What a network plugin provides, and the trunk that the host makes of it."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from rlplug.gradient.normalizer import Normalizer
+from rlplug.setup import Setup
+from rlplug.spaces import Spaces
+
+
+class Network(nn.Module, ABC):
+    """Turns a batch of observations into a batch of feature vectors. Algorithms add their own heads."""
+
+    size: int
+    """The length of a feature vector."""
+
+    def __init__(self, settings: Any, spaces: Spaces) -> None:
+        super().__init__()
+
+    @abstractmethod
+    def forward(self, observations: dict[str, Tensor]) -> Tensor:
+        """`observations` has a float32 tensor [batch, *shape] for each of `spaces.observations`."""
+
+
+class _RecalledReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, before: Tensor, after: Tensor) -> Tensor:
+        context.save_for_backward(after)
+        return after.view_as(after)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return torch.ops.aten.threshold_backward(gradient, context.saved_tensors[0], 0), None
+
+
+class KeptReLU(nn.Module):
+    """A ReLU whose output, kept from acting, can stand in for the costly layer before it in learning.
+
+    The layer's result is then unused, so a traced graph leaves it out and keeps only its backward pass.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kept: list[Tensor] | None = None
+        self.recalled: Tensor | None = None
+
+    def forward(self, before: Tensor) -> Tensor:
+        # Kept with channels last, which is how convolutions lay out their results.
+        if self.recalled is not None:
+            return _RecalledReLU.apply(before, self.recalled.movedim(-1, 1))
+        after = before.relu_()
+        if self.kept is not None:
+            self.kept.append(after.movedim(1, -1))
+        return after
+
+
+class Trunk(TensorDictModuleBase):
+    """The recipe's network as a TensorDict module that writes feature vectors under `name`.
+
+    It scales images to [0, 1], applies `normalize`, and runs the `lstm`: over the last dimension of a
+    batch [environments, time], or for one step. `keep_activations` is only for an algorithm that learns
+    from each batch once, with the weights that it acted with.
+    """
+
+    def __init__(self, setup: Setup, name: str = "features", *, keep_activations: bool = False) -> None:
+        super().__init__()
+        choice = setup.recipe.network
+        assert choice is not None, "the algorithm's record needs `network` among its defaults"
+        self.name = name
+        self.observation_keys = list(setup.spaces.observations)
+        self.network: Network = choice.load()(choice.settings, setup.spaces)
+        normalized = setup.spaces.observations if choice.settings.normalize else {}
+        self.normalizers = nn.ModuleDict({key: Normalizer(key, field) for key, field in normalized.items()})
+        self.lstm = nn.LSTMCell(self.network.size, choice.settings.lstm) if choice.settings.lstm else None
+        self.size: int = choice.settings.lstm or self.network.size
+        relus = [
+            layer for layer in self.network.modules() if isinstance(layer, KeptReLU) and keep_activations
+        ]
+        self._relus = {f"{name}_kept_{index}": relu for index, relu in enumerate(relus)}
+        self.kept_keys = list(self._relus)
+        self._memory_key = f"{name}_memory"
+        self.in_keys = self.observation_keys + (["is_init", self._memory_key] if self.lstm else [])
+        self.out_keys = [name, *self._relus] + ([("next", self._memory_key)] if self.lstm else [])
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        def flat(key: str) -> Tensor:
+            return data[key].flatten(0, data.ndim - 1)
+
+        observations = {key: self._prepare(key, flat(key)) for key in self.observation_keys}
+        for key, relu in self._relus.items():
+            relu.kept, relu.recalled = [], flat(key) if key in data and torch.is_grad_enabled() else None
+        features = self.network(observations).unflatten(0, data.shape)
+        for key, relu in self._relus.items():
+            if relu.kept:
+                data[key] = relu.kept[0].unflatten(0, data.shape)
+            relu.kept = relu.recalled = None
+        data[self.name] = features if self.lstm is None else self._remember(self.lstm, features, data)
+        return data
+
+    def _prepare(self, key: str, observation: Tensor) -> Tensor:
+        if observation.dtype == torch.uint8:
+            observation = observation.to(torch.float32, memory_format=torch.channels_last).mul_(1 / 255)
+        return self.normalizers[key](observation) if key in self.normalizers else observation
+
+    def _remember(self, lstm: nn.LSTMCell, features: Tensor, data: TensorDictBase) -> Tensor:
+        sequence = data if data.ndim == 2 else data.unsqueeze(1)
+        features = features.reshape(*sequence.shape, -1)
+        memory = sequence.get(self._memory_key, None)
+        memory = features.new_zeros(len(features), 2 * self.size) if memory is None else memory[:, 0]
+        hidden, cell = memory.chunk(2, -1)
+        outputs = []
+        for inputs, going_on in zip(features.unbind(1), (~sequence["is_init"]).unbind(1), strict=True):
+            hidden, cell = lstm(inputs, (hidden * going_on, cell * going_on))
+            outputs.append(hidden)
+        if data.ndim == 2:
+            return torch.stack(outputs, 1)
+        data["next", self._memory_key] = torch.cat([hidden, cell], -1)
+        return hidden

@@ -1,0 +1,55 @@
+"""Update rules on flat tensors, in place and without Python state, so that they trace and can be shared."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rlplug.settings import GradientSettings
+
+
+class OptimizerState(NamedTuple):
+    """What an update changes. Asynchronous workers share all of it."""
+
+    weights: Tensor
+    mean: Tensor
+    """The running average of the gradient."""
+    square: Tensor
+    """The running average of its square."""
+    step: Tensor
+    """The number of updates, this one included."""
+
+
+def adam(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientSettings) -> None:
+    """Kingma and Ba (2015), with both bias corrections moved onto scalars."""
+    state.mean.lerp_(gradient, 1 - settings.momentum)
+    _average_square(state, gradient, settings)
+    root_correction = (1 - settings.square_decay**state.step).sqrt()
+    rate = lr * root_correction / (1 - settings.momentum**state.step)
+    divisor = state.square.sqrt().add_(settings.optimizer_eps * root_correction).mul_(1 / rate)
+    state.weights.addcdiv_(state.mean, divisor, value=-1)
+
+
+def rmsprop(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientSettings) -> None:
+    """Epsilon is inside the root, as in Mnih et al. (2015, 2016) and unlike in `torch.optim.RMSprop`."""
+    variance = _average_square(state, gradient, settings)
+    if settings.optimizer == "centered-rmsprop":
+        state.mean.lerp_(gradient, 1 - settings.square_decay)
+        # Rounding, or another worker's write, can leave the difference below 0.
+        variance = variance.addcmul(state.mean, state.mean, value=-1).clamp_min_(0)
+    state.weights.addcdiv_(gradient, (variance + settings.optimizer_eps).sqrt_().mul_(1 / lr), value=-1)
+
+
+def sgd(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientSettings) -> None:
+    """Momentum as a moving average, m = beta m + (1 - beta) g. Nesterov's form looks one step further."""
+    direction = state.mean.lerp_(gradient, 1 - settings.momentum)
+    if settings.optimizer == "nesterov":
+        direction = direction.lerp(gradient, 1 - settings.momentum)
+    state.weights.addcmul_(direction, lr, value=-1)
+
+
+def _average_square(state: OptimizerState, gradient: Tensor, settings: GradientSettings) -> Tensor:
+    decay = settings.square_decay
+    return state.square.mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
+
+
+RULES = {"adam": adam, "rmsprop": rmsprop, "centered-rmsprop": rmsprop, "sgd": sgd, "nesterov": sgd}

@@ -1,0 +1,130 @@
+"""Resolves a recipe against its environment and this machine. Every mistake is found here or before."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from rlplug.agent import Agent
+from rlplug.console import notice
+from rlplug.environment import EnvironmentSource
+from rlplug.errors import UserError
+from rlplug.gradient.native import has_compiler
+from rlplug.recipe.files import Draft
+from rlplug.recipe.model import Recipe
+from rlplug.recipe.validation import blame, evaluation_env_settings, validate
+from rlplug.registry import installed
+from rlplug.setup import Setup
+from rlplug.spaces import Spaces
+
+# Below this many weights, overhead outweighs arithmetic, and neither threads nor a GPU gain anything.
+SMALL_NETWORK = 200_000
+# Compiling takes up to a minute and saves at least a third of a millisecond on each update.
+UPDATES_THAT_REPAY_COMPILING = 200_000
+
+
+@dataclass(frozen=True)
+class Job:
+    setup: Setup
+    agent: Agent
+    """Untrained. Evaluation loads the learner's weights into it."""
+    evaluation_source: EnvironmentSource
+
+
+def prepare(draft: Draft) -> Job:
+    recipe = validate(draft)
+    with blame(draft, "env.id"):
+        source = recipe.env.load()(recipe.env.settings)
+        spaces = _spaces(source)
+    with blame(draft, "evaluation.env"):
+        evaluation_source = make_evaluation_source(recipe, draft)
+        if recipe.evaluation.env and _spaces(evaluation_source).observations != spaces.observations:
+            raise UserError("changes the shape of observations, which the agent could then not read")
+    with blame(draft, "algorithm.name"):
+        _require_action_kind(recipe, spaces)
+    setup = Setup(_with_periods(validate(draft, spaces)), spaces, source)
+    with blame(draft):
+        algorithm = recipe.algorithm.load()
+        setup = _with(setup, "run", compile=_compile_mode(setup, algorithm.planned_updates(setup)))
+        agent = algorithm.make_agent(setup)
+        algorithm.check_resources(setup)
+        weights = sum(value.numel() for value in agent.state_dict().values() if torch.is_tensor(value))
+        is_large = spaces.has_images or weights > SMALL_NETWORK
+        setup = _with(setup, "run", threads=recipe.run.threads or (setup.cores if is_large else 1))
+        setup = _with(setup, "trainer", accelerator=_accelerator(recipe, is_large))
+    return Job(setup, agent, evaluation_source)
+
+
+def make_evaluation_source(recipe: Recipe, draft: Draft) -> EnvironmentSource:
+    return recipe.env.load()(evaluation_env_settings(recipe, draft))
+
+
+def _spaces(source: EnvironmentSource) -> Spaces:
+    with closing(source.make(1, cores=1, training=True)) as env:
+        return env.spaces
+
+
+def _with(setup: Setup, table: str, **changes: Any) -> Setup:
+    settings = getattr(setup.recipe, table).model_copy(update=changes)
+    return replace(setup, recipe=replace(setup.recipe, **{table: settings}))
+
+
+def _with_periods(recipe: Recipe) -> Recipe:
+    run, evaluation = recipe.run, recipe.evaluation
+    log_period = run.log_period or min(max((run.steps or 200_000) // 200, 100), 10_000)
+    run = run.model_copy(update={"horizon": run.horizon or run.steps, "log_period": log_period})
+    if evaluation.period is None:
+        tenth = (run.steps or 0) // 10 if run.target_return is None else 0
+        evaluation = evaluation.model_copy(update={"period": max(tenth, 10_000)})
+    return replace(recipe, run=run, evaluation=evaluation)
+
+
+def _require_action_kind(recipe: Recipe, spaces: Spaces) -> None:
+    algorithms: list[Any] = [entry.plugin for entry in installed().of_kind("algorithm")]
+    able = sorted(plugin.name for plugin in algorithms if spaces.action_kind in plugin.actions)
+    if recipe.algorithm.name not in able:
+        raise UserError(
+            f"{recipe.algorithm.name} cannot take the {spaces.action_kind} actions of {recipe.env.settings.id}, "
+            f"{spaces.action_space}. These can: {', '.join(able) or 'none that is installed'}."
+        )
+
+
+def _compile_mode(setup: Setup, planned_updates: int) -> str:
+    """Decided from the recipe and never from the clock or the cache, so that runs repeat."""
+    run = setup.recipe.run
+    mode = run.compile
+    if mode == "auto":
+        may_end_early = run.target_return is not None or (run.minutes is not None and run.minutes < 10)
+        is_long = planned_updates >= UPDATES_THAT_REPAY_COMPILING and not may_end_early
+        return "native" if is_long and has_compiler() else "trace"
+    if mode == "native" and not has_compiler():
+        notice('No C++ compiler was found, so run.compile is "trace".')
+        return "trace"
+    return mode
+
+
+def _accelerator(recipe: Recipe, is_large: bool) -> str:
+    trainer, runner = recipe.trainer, recipe.runner
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    gpu = next((kind for kind, count in counts.items() if count), "cuda")
+    wanted: str = gpu if trainer.accelerator == "gpu" else trainer.accelerator
+    if runner.load().asynchronous:
+        if wanted not in ("auto", "cpu"):
+            raise UserError(f"the {runner.name} runner works on CPU cores only", "trainer.accelerator")
+        return "cpu"
+    if wanted == "auto":
+        asks_for_devices = trainer.devices != 1
+        wanted = gpu if counts[gpu] and (is_large or asks_for_devices) else "cpu"
+        if counts[gpu] and wanted == "cpu":
+            notice("This network is too small to gain from the GPU, so it trains on the CPU.")
+    if wanted == "cpu":
+        if isinstance(trainer.devices, list):
+            raise UserError("on the CPU this is a count of ranks, not a list", "trainer.devices")
+    elif not counts[wanted]:
+        raise UserError(
+            'torch finds no such device on this machine. Use "cpu" or "auto".', "trainer.accelerator"
+        )
+    elif (trainer.devices if isinstance(trainer.devices, int) else max(trainer.devices) + 1) > counts[wanted]:
+        raise UserError(f"this machine has only {counts[wanted]} of them", "trainer.devices")
+    return wanted

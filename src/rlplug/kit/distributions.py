@@ -1,0 +1,65 @@
+"""Action distributions with few operations and no checks of values, which would stop a trace."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+
+class Categorical(Distribution):
+    """Over the last dimension of `logits`. With `joint`, the one before it lists independent parts."""
+
+    def __init__(self, logits: Tensor, joint: bool = False) -> None:
+        self.logits, self.joint = logits, joint
+        self.log_probs = logits.log_softmax(-1)
+        super().__init__(logits.shape[: -2 if joint else -1], validate_args=False)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.logits.argmax(-1)
+
+    deterministic_sample = mode
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """By the Gumbel-max trick."""
+        noise = self.logits.new_empty((*sample_shape, *self.logits.shape)).exponential_()
+        return (self.logits.detach() - noise.log_()).argmax(-1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._total(self.log_probs.gather(-1, value.unsqueeze(-1)).squeeze(-1))
+
+    def entropy(self) -> Tensor:
+        return -self._total((self.log_probs.exp() * self.log_probs).sum(-1))
+
+    def _total(self, parts: Tensor) -> Tensor:
+        return parts.sum(-1) if self.joint else parts
+
+
+class Gaussian(Distribution):
+    """Independent normal variables along the last dimension."""
+
+    has_rsample = True
+
+    def __init__(self, loc: Tensor, scale: Tensor) -> None:
+        self.loc, self.scale = loc, scale
+        super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.loc
+
+    mean = deterministic_sample = mode
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.loc.addcmul(
+            self.scale, torch.randn((*sample_shape, *self.loc.shape), device=self.loc.device)
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        each = -0.5 * ((value - self.loc) / self.scale).square() - self.scale.log()
+        return (each - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.scale.log() + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)

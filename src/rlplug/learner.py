@@ -1,0 +1,148 @@
+"""The contracts between algorithms and runners. Importing them needs no torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from rlplug.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rlplug.agent import Agent
+    from rlplug.setup import Setup
+
+
+class Episode(NamedTuple):
+    """A finished episode, scored with the environment's own rewards."""
+
+    env_index: int
+    score: float
+    length: int
+
+
+@dataclass
+class Report:
+    """What a learner has done since its last report."""
+
+    updates: int = 0
+    episodes: list[Episode] = field(default_factory=list)
+    metrics: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """The sum and the count of each metric's values."""
+    finished: bool = False
+    """True if there is nothing left to learn, which ends the run."""
+
+    def log(self, name: str, total: float, count: int = 1) -> None:
+        old_total, old_count = self.metrics.get(name, (0.0, 0))
+        self.metrics[name] = (old_total + total, old_count + count)
+
+    @classmethod
+    def combine(cls, reports: Iterable[Report]) -> Report:
+        combined = cls()
+        for report in reports:
+            combined.updates += report.updates
+            combined.episodes += report.episodes
+            combined.finished |= report.finished
+            for name, (total, count) in report.metrics.items():
+                combined.log(name, total, count)
+        return combined
+
+
+@dataclass(frozen=True)
+class Team:
+    """A learner's place among the learners of one run."""
+
+    index: int = 0
+    size: int = 1
+    device: str = "cpu"
+    average: Callable[[Tensor], None] | None = None
+    """Replaces a tensor with its mean over the team. Only learners that move in lockstep have it."""
+
+
+class Learner(ABC):
+    """What a runner drives. It knows nothing of Lightning, processes, files or logging."""
+
+    @abstractmethod
+    def advance(self, now: int, steps: int) -> int:
+        """Works for `steps` steps, rounded up to its own unit of work, and returns how many it took.
+
+        `now` is the step count of the whole run, which schedules follow.
+        """
+
+    @abstractmethod
+    def report(self) -> Report: ...
+
+    @abstractmethod
+    def agent_state(self) -> dict[str, Any]:
+        """What `Agent.load_state_dict` takes. It may change when the learner next advances."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """What it needs to go on learning, as tensors and plain Python data."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def share(self, shared: list[Tensor] | None) -> list[Tensor]:
+        """Starts learning in shared memory: the given tensors or, with None, new ones. Returns them."""
+        raise UserError("this algorithm cannot share what it learns between workers", "runner.name")
+
+    def close(self) -> None:  # noqa: B027
+        """Closes its environments."""
+
+
+class Algorithm(ABC):
+    """What an algorithm plugin implements."""
+
+    @classmethod
+    @abstractmethod
+    def make_learner(cls, setup: Setup) -> Learner: ...
+
+    @classmethod
+    @abstractmethod
+    def make_agent(cls, setup: Setup) -> Agent:
+        """An untrained agent. `setup.environment` may be None. Raises `UserError` for a bad recipe."""
+
+    @classmethod  # noqa: B027
+    def check_resources(cls, setup: Setup) -> None:
+        """Raises `UserError` if its learners could not fit on this machine."""
+
+    @classmethod
+    def planned_updates(cls, setup: Setup) -> int:
+        """How many updates of a graph each learner would make in `run.steps`; 0 if it has no graph."""
+        return 0
+
+
+class Runner(ABC):
+    """Decides how many learners there are, where they live and how they cooperate.
+
+    It is built before torch is imported, so that its processes can start up alongside the main one.
+    """
+
+    asynchronous: ClassVar[bool] = False
+    """An asynchronous runner works under a Trainer with one rank, on the CPU."""
+    learner: Learner
+    """The learner of this process, once started. Checkpoints and evaluation read it."""
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    @classmethod
+    def learners_per_rank(cls, settings: Any) -> int:
+        return 1
+
+    @abstractmethod
+    def start(self, make_learner: Callable[[Team], Learner], rank: Team) -> None:
+        """Builds the learners of this Lightning rank. `make_learner` can be pickled with cloudpickle."""
+
+    @abstractmethod
+    def advance(self, now: int, until: int) -> tuple[int, Report]:
+        """Takes the run's step count from `now` to at least `until`; returns it, with this rank's report."""
+
+    def close(self) -> None:
+        """Always called, also if `start` never was or has failed."""
+        if hasattr(self, "learner"):
+            self.learner.close()

@@ -1,0 +1,122 @@
+"""The hooks that plugins implement, and the light records that the hooks return."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import pluggy
+
+from rlplug.settings import Settings
+
+if TYPE_CHECKING:
+    from rlplug.spaces import Spaces
+
+hookimpl = pluggy.HookimplMarker("rlplug")
+_hookspec = pluggy.HookspecMarker("rlplug")
+
+ActionKind = Literal["discrete", "multi-discrete", "continuous"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plugin:
+    """A name that recipes can use, its settings, and where its code is."""
+
+    kind: ClassVar[str]
+    name: str
+    summary: str
+    implementation: str | Callable[..., Any]
+    """A "module:attribute" that is imported only when it is needed, or the object itself."""
+    settings: type[Settings] = Settings
+    libraries: tuple[str, ...] = ()
+    """Packages, besides its own, whose versions a run that uses it should record."""
+
+    def load(self) -> Any:
+        """The implementation, imported."""
+        if isinstance(self.implementation, str):
+            return resolve_name(self.implementation)
+        return self.implementation
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgorithmPlugin(Plugin):
+    """Implemented by an `Algorithm`, most often a `GradientAlgorithm`."""
+
+    kind = "algorithm"
+    actions: tuple[ActionKind, ...]
+    """The kinds of action space that it can learn in."""
+    defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Defaults for other tables. It has a `[network]` or a `[buffer]` only if that table is here."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentPlugin(Plugin):
+    """Implemented by an `EnvironmentSource`."""
+
+    kind = "environment"
+    suits: Callable[[str], int] = lambda env_id: 0
+    """How well it suits an id. The highest score above 0 serves a recipe that names no plugin."""
+    defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Defaults for other tables, which give way to the algorithm's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkPlugin(Plugin):
+    """Implemented by a `Network`."""
+
+    kind = "network"
+    suits: "Callable[[Spaces], int] | None" = None
+    """How well it suits the spaces. The highest score above 0 serves a recipe that names no network."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BufferPlugin(Plugin):
+    """Implemented by a callable that takes the settings and a `Setup`, and gives a TorchRL `ReplayBuffer`."""
+
+    kind = "buffer"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerPlugin(Plugin):
+    """Implemented by a `Runner`."""
+
+    kind = "runner"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandPlugin(Plugin):
+    """Implemented by a function whose parameters Typer turns into the arguments of `rlplug NAME`."""
+
+    kind = "command"
+
+
+class Hooks:
+    """Hooks only register. Each returns or yields records of its own kind."""
+
+    @_hookspec
+    def rlplug_algorithms(self) -> Iterable[AlgorithmPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_environments(self) -> Iterable[EnvironmentPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_networks(self) -> Iterable[NetworkPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_buffers(self) -> Iterable[BufferPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_runners(self) -> Iterable[RunnerPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_commands(self) -> Iterable[CommandPlugin] | None: ...
+
+
+RECORDS: tuple[type[Plugin], ...] = (
+    AlgorithmPlugin,
+    EnvironmentPlugin,
+    NetworkPlugin,
+    BufferPlugin,
+    RunnerPlugin,
+    CommandPlugin,
+)

@@ -1,0 +1,75 @@
+"""A validated recipe."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import tomli_w
+
+from rlplug.recipe.tables import EvaluationSettings, RunSettings, TrainerSettings
+from rlplug.registry import Entry
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The plugin that a table names, and the table as validated by that plugin."""
+
+    entry: Entry
+    settings: Any
+
+    @property
+    def name(self) -> str:
+        return self.entry.plugin.name
+
+    def load(self) -> Any:
+        return self.entry.plugin.load()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One field for each table. An algorithm that needs no network or no buffer has None there."""
+
+    algorithm: Choice
+    env: Choice
+    network: Choice | None
+    buffer: Choice | None
+    runner: Choice
+    evaluation: EvaluationSettings
+    trainer: TrainerSettings
+    run: RunSettings
+
+    @property
+    def learners_per_node(self) -> int:
+        return self.trainer.ranks_per_node * self.runner.load().learners_per_rank(self.runner.settings)
+
+    def choices(self) -> list[Choice]:
+        return [table for table in vars(self).values() if isinstance(table, Choice)]
+
+    def tables(self) -> dict[str, dict[str, Any]]:
+        """Every setting as plain data, from which the same recipe can be read."""
+        tables = {}
+        for name, table in vars(self).items():
+            if isinstance(table, Choice):
+                tables[name] = {"name": table.name} | _plain(table.settings)
+            elif table is not None:
+                tables[name] = _plain(table)
+        return tables
+
+    def describe(self) -> str:
+        learners = self.learners_per_node * self.trainer.num_nodes
+        network = [f"{self.network.name} network"] if self.network else []
+        parts = [
+            *network,
+            f"{self.runner.name} runner",
+            f"{learners} x {self.env.settings.num_envs} environments",
+        ]
+        return f"{self.algorithm.name} on {self.env.settings.id} ({', '.join([*parts, self.trainer.accelerator])})"
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.tables())
+
+
+TABLE_NAMES = [field.name for field in fields(Recipe)]
+
+
+def _plain(settings: Any) -> dict[str, Any]:
+    return settings.model_dump(mode="json", exclude_none=True)

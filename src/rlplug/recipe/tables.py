@@ -1,0 +1,84 @@
+"""The tables of a recipe that belong to the host."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from rlplug.settings import Settings
+
+CompileMode = Literal["off", "trace", "native"]
+
+
+class RunSettings(Settings):
+    """When a run ends, and how it uses the machine. The first limit reached ends it."""
+
+    steps: PositiveInt | None = None
+    """Limit on agent steps, summed over all environments, workers and ranks."""
+    minutes: PositiveFloat | None = None
+    """Limit on training time, periodic evaluation included."""
+    target_return: float | None = None
+    """Stop once an evaluation's mean return reaches this."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Seeds the weights, the exploration and the environments."""
+    horizon: PositiveInt | None = None
+    """Steps over which schedules run. Default: `steps`."""
+    compile: Literal["auto"] | CompileMode = "auto"
+    """Run plain PyTorch ("off"), a recorded graph ("trace") or machine code built from it ("native")."""
+    threads: PositiveInt | None = None
+    """Torch threads of each worker or rank. Default: 1 for a small network, else its share of the cores."""
+    log_period: PositiveInt | None = None
+    """Steps between rows of metrics. Default: `steps` / 200, kept between 100 and 10,000."""
+    checkpoint_minutes: PositiveFloat = 5
+    """Time between saves of the latest checkpoint."""
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if self.steps is None and self.minutes is None and self.target_return is None:
+            raise ValueError("needs a limit. Set run.steps, run.minutes or run.target_return")
+        return self
+
+
+class EvaluationSettings(Settings):
+    """How the agent is scored, during training and after it."""
+
+    period: NonNegativeInt | None = None
+    """Steps between evaluations; 0 for none. Default: `run.steps` / 10, or 10,000 if that is more or
+    the run has a target."""
+    episodes: PositiveInt = 10
+    """Episodes in one evaluation."""
+    deterministic: bool = True
+    """Take the best action rather than sample one."""
+    max_steps: PositiveInt = 30_000
+    """An episode is cut, and scored as it stands, after this many steps."""
+    env: dict[str, Any] = Field(default_factory=dict)
+    """Keys of `[env]` that differ in evaluation."""
+
+
+class TrainerSettings(Settings):
+    """Passed to Lightning's Trainer."""
+
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    """With "auto", a GPU if there is one and the network is large enough to gain from it."""
+    devices: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] = 1
+    """Ranks on each node: a count, or a list of GPU indices."""
+    num_nodes: PositiveInt = 1
+    """Machines in the job."""
+    strategy: Literal["auto", "ddp"] = "auto"
+    """With "auto", "ddp" when there are several ranks."""
+    precision: Literal["32-true"] = "32-true"
+    """Floating-point format."""
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.devices if isinstance(self.devices, int) else len(self.devices)
+
+    @property
+    def ranks(self) -> int:
+        return self.ranks_per_node * self.num_nodes
+
+
+HOST_TABLES: dict[str, type[Settings]] = {
+    "evaluation": EvaluationSettings,
+    "trainer": TrainerSettings,
+    "run": RunSettings,
+}

@@ -1,0 +1,167 @@
+"""Checks each table of a draft against the settings of the plugin that it names."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from rlplug.errors import UserError, suggest
+from rlplug.recipe.files import Draft, locate, merged
+from rlplug.recipe.model import TABLE_NAMES, Choice, Recipe
+from rlplug.recipe.tables import HOST_TABLES
+from rlplug.registry import Entry, installed
+from rlplug.settings import Settings
+
+if TYPE_CHECKING:
+    from rlplug.spaces import Spaces
+
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+
+BYTES_PER_PROCESS = 300_000_000  # with torch and TorchRL imported
+
+
+def read_draft(
+    source: RecipeSource, overrides: Mapping[str, Any] | None = None, overrides_name: str = "overrides"
+) -> Draft:
+    """A file, a bundled recipe or a mapping of tables, with dotted keys overridden."""
+    if isinstance(source, Mapping):
+        draft = Draft("recipe")
+        draft.merge(source, draft.source)
+    else:
+        path = locate(os.fspath(source))
+        draft = Draft(str(path))
+        draft.read(path)
+    for key, value in (overrides or {}).items():
+        draft.override(key, os.fspath(value) if isinstance(value, Path) else value, overrides_name)
+    return draft
+
+
+@contextmanager
+def blame(draft: Draft, default_key: str | None = None) -> Iterator[None]:
+    """Puts the file and the key in front of a `UserError`, and treats a missing package as one."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(f"{draft.source}: needs a package that is not installed: {error}") from error
+    except UserError as error:
+        if (key := error.key or default_key) is None:
+            raise
+        raise UserError(f"{draft.origin(key)}: {key}: {error}") from error
+
+
+def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
+    """The recipe. An unnamed network is chosen from `spaces`; without them its keys are only checked."""
+    for name in draft.tables:
+        if name not in TABLE_NAMES:
+            raise UserError(f"{draft.origin(name)}: [{name}]: unknown table. {suggest(name, TABLE_NAMES)}")
+    algorithm = _named(draft, "algorithm", {})
+    env = _environment(draft)
+    needs: Any = algorithm.plugin
+    offers: Any = env.plugin
+    defaults = merged(offers.defaults, needs.defaults)
+
+    def choice(table: str, entry: Entry) -> Choice:
+        given = {key: value for key, value in draft.tables.get(table, {}).items() if key != "name"}
+        return Choice(entry, _settings(draft, table, entry.plugin.settings, given, defaults))
+
+    tables: dict[str, Any] = {"algorithm": choice("algorithm", algorithm), "env": choice("env", env)}
+    for table in ("network", "buffer", "runner"):
+        tables[table] = None
+        if table not in needs.defaults and table != "runner":
+            if draft.tables.get(table):
+                raise UserError(f"{draft.origin(table)}: [{table}]: {needs.name} uses no {table}")
+        elif table != "network" or "name" in merged(defaults, draft.tables)[table]:
+            tables[table] = choice(table, _named(draft, table, defaults))
+        elif spaces is not None:
+            with blame(draft, "network.name"):
+                entry = installed().best(table, lambda it: it.suits(spaces) if it.suits else 0, str(spaces))
+            tables[table] = choice(table, entry)
+        else:
+            _check_network_keys(draft)
+    for table, model in HOST_TABLES.items():
+        tables[table] = _settings(draft, table, model, draft.tables.get(table, {}), defaults)
+    recipe = Recipe(**tables)
+    evaluation_env_settings(recipe, draft)
+    if recipe.evaluation.period == 0 and recipe.run.target_return is not None:
+        with blame(draft, "evaluation.period"):
+            raise UserError("is 0, so no evaluation would ever see run.target_return reached")
+    return recipe
+
+
+def check_processes(recipe: Recipe, draft: Draft) -> None:
+    """Refuses a job whose processes cannot work together or cannot fit, before any is started."""
+    import psutil
+
+    runner, trainer = recipe.runner, recipe.trainer
+    with blame(draft, "trainer.devices"):
+        if runner.load().asynchronous and (trainer.ranks > 1 or trainer.strategy == "ddp"):
+            raise UserError(f'the {runner.name} runner starts its own workers, and takes no ranks or "ddp"')
+    with blame(draft, "runner"):
+        fit = psutil.virtual_memory().total // BYTES_PER_PROCESS
+        if recipe.learners_per_node > fit:
+            raise UserError(f"{recipe.learners_per_node} workers or ranks are too many: {fit} fit in memory")
+
+
+def evaluation_env_settings(recipe: Recipe, draft: Draft) -> Any:
+    """The `[env]` table with the changes that `evaluation.env` asks for."""
+    changes = {key.lower(): value for key, value in recipe.evaluation.env.items()}
+    given = merged(recipe.env.settings.model_dump(), changes)
+    return _settings(draft, "evaluation.env", recipe.env.entry.plugin.settings, given, {})
+
+
+def _named(draft: Draft, table: str, defaults: Mapping[str, Any]) -> Entry:
+    kind = "environment" if table == "env" else table
+    given = draft.tables.get(table, {})
+    name = given.get("name", defaults.get(table, {}).get("name"))
+    with blame(draft, f"{table}.name"):
+        if name is None:
+            names = (entry.plugin.name for entry in installed().of_kind(kind))
+            raise UserError(f"missing. {suggest('', names, listed=40)}")
+        return installed().find(kind, str(name))
+
+
+def _environment(draft: Draft) -> Entry:
+    table = draft.tables.get("env", {})
+    if "name" in table:
+        return _named(draft, "env", {})
+    with blame(draft, "env.id"):
+        if not isinstance(env_id := table.get("id"), str):
+            raise UserError("should be the id of an environment, in quotes, under [env]")
+        return installed().best("environment", lambda plugin: plugin.suits(env_id), repr(env_id))
+
+
+def _check_network_keys(draft: Draft) -> None:
+    """Finds a misspelt key before the environment, which decides the network, is built."""
+    known = {key for entry in installed().of_kind("network") for key in entry.plugin.settings.model_fields}
+    for key in draft.tables.get("network", {}).keys() - known:
+        with blame(draft, f"network.{key}"):
+            raise UserError(f"unknown key. {suggest(key, known)}")
+
+
+def _settings(
+    draft: Draft, table: str, model: type[Settings], given: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> Any:
+    # A default may be meant for another plugin than the one that the recipe chose.
+    usable = {key: value for key, value in defaults.get(table, {}).items() if key in model.model_fields}
+    try:
+        return model.model_validate(merged(usable, given))
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            key = ".".join([table, *map(str, problem["loc"][:1])])
+            problems.setdefault(key, f"{draft.origin(key)}: {key}: {_explain(problem, model)}")
+        raise UserError("\n".join(problems.values())) from None
+
+
+def _explain(problem: Any, model: type[Settings]) -> str:
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"unknown key. {suggest(str(problem['loc'][-1]), model.model_fields, listed=40)}"
+        case "missing":
+            return "missing"
+        case "value_error":
+            return str(problem["ctx"]["error"])
+    return f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r}"

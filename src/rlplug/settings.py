@@ -1,0 +1,99 @@
+"""Base classes for the tables of a recipe. A field's docstring is its line of help."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Settings(BaseModel):
+    """One table of a recipe. Unknown keys are refused; letter case and `1e6` for a count are accepted."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_as_typed(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        fields = cls.model_fields
+        return {
+            key: _tidy(key, value, fields[key].annotation) if key in fields else value
+            for key, value in table.items()
+        }
+
+
+def _leaves(annotation: Any) -> list[Any]:
+    """The plain types and literal values inside an annotation."""
+    arguments = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        arguments = arguments[:1]
+    return [leaf for argument in arguments for leaf in _leaves(argument)] or [annotation]
+
+
+def _tidy(key: str, value: Any, annotation: Any) -> Any:
+    leaves = _leaves(annotation)
+    numeric = int in leaves or float in leaves
+    if isinstance(value, list):
+        return [_tidy(key, item, annotation) for item in value]
+    if isinstance(value, bool) and numeric and bool not in leaves:
+        # pydantic would read it as 0 or 1.
+        raise ValueError(f"{key} should be a number, not {str(value).lower()}")
+    if isinstance(value, str):
+        for leaf in leaves:
+            if isinstance(leaf, str) and leaf.lower() == value.lower():
+                return leaf
+        if numeric and str not in leaves and not value.isdigit():
+            with suppress(ValueError):
+                return float(value)
+    return value
+
+
+class EnvironmentSettings(Settings):
+    """What every `[env]` table has."""
+
+    id: str
+    """Which environment to train on."""
+    num_envs: PositiveInt = 1
+    """Copies stepped together by each worker or rank."""
+
+
+class NetworkSettings(Settings):
+    """What every `[network]` table has."""
+
+    lstm: NonNegativeInt = 0
+    """Cells of an LSTM after the last layer; 0 for none."""
+    normalize: bool = False
+    """Standardise observations with running statistics, which are saved with the agent."""
+
+
+class GradientSettings(Settings):
+    """What the `[algorithm]` table of every gradient algorithm has."""
+
+    gamma: Fraction = 0.99
+    """Discount per step."""
+    segment_steps: PositiveInt = 5
+    """Steps that each environment takes between two rounds of learning."""
+    lr: PositiveFloat = 1e-3
+    """Learning rate."""
+    lr_schedule: Literal["constant", "linear"] = "constant"
+    """With "linear" the learning rate falls to 0 at `run.horizon`."""
+    optimizer: Literal["adam", "rmsprop", "centered-rmsprop", "sgd", "nesterov"] = "adam"
+    """Update rule. "sgd" and "nesterov" use `momentum`."""
+    momentum: Decay = 0.9
+    """Decay of the average gradient (Adam's beta 1). RMSProp has none."""
+    square_decay: Decay = 0.999
+    """Decay of the average squared gradient (Adam's beta 2, RMSProp's alpha)."""
+    optimizer_eps: PositiveFloat = 1e-8
+    """Added to the denominator: outside the root in Adam, inside it in RMSProp."""
+    max_grad_norm: Annotated[float, Field(ge=0)] = 0.5
+    """Longer gradients are scaled down to this norm; 0 for no limit."""

@@ -1,0 +1,73 @@
+"""Everything that an algorithm is built from."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlplug.environment import EnvironmentSource, VectorEnv
+from rlplug.learner import Learner, Team
+from rlplug.machine import usable_cores
+from rlplug.recipe.model import Recipe
+from rlplug.spaces import Spaces
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    spaces: Spaces
+    environment: EnvironmentSource | None = None
+    team: Team = field(default_factory=Team)
+
+    @property
+    def settings(self) -> Any:
+        """The `[algorithm]` table."""
+        return self.recipe.algorithm.settings
+
+    @property
+    def cores(self) -> int:
+        """One learner's share of this machine."""
+        return max(1, usable_cores() // self.recipe.learners_per_node)
+
+    def seed(self, purpose: str) -> int:
+        """A seed below 2**30 that differs between purposes and between the learners of a team."""
+        entropy = [self.recipe.run.seed, self.team.index, *purpose.encode()]
+        return int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 2)
+
+    def make_env(self) -> VectorEnv:
+        """This learner's training environments."""
+        assert self.environment is not None, "an agent is built without an environment"
+        return self.environment.make(self.recipe.env.settings.num_envs, cores=self.cores, training=True)
+
+    def make_learner(self, team: Team) -> Learner:
+        """Builds one learner, and gives this process its threads and its random state."""
+        setup = replace(self, team=team)
+        torch.set_num_threads(self.recipe.run.threads or 1)
+        seed_globally(self.seed("weights"))
+        learner: Learner = self.recipe.algorithm.load().make_learner(setup)
+        seed_globally(setup.seed("learning"))
+        return learner
+
+
+def seed_globally(seed: int) -> None:
+    """Many environments draw from the global generators of Python and NumPy, so those are seeded too."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def private_randomness() -> Iterator[None]:
+    """Puts the global generators back as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,0 +1,104 @@
+"""What a run shows: a live bar on a terminal, plain lines elsewhere, and a learning curve at the end."""
+
+import math
+from collections import deque
+from datetime import timedelta
+from statistics import fmean
+from typing import Any
+
+from lightning.pytorch import Trainer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from rlplug.training.callbacks import ChunkCallback
+from rlplug.training.module import Training
+
+LINE_SECONDS = 5
+RECENT_EPISODES = 20
+
+
+class ProgressDisplay(ChunkCallback):
+    def __init__(self) -> None:
+        console = Console()
+        self._is_live = console.is_terminal and not console.is_dumb_terminal
+        columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(*columns, console=console, expand=True, auto_refresh=False)
+        self._task = self._bar.add_task("starting", total=1)
+        self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self._marks: deque[tuple[float, int]] = deque([(0.0, 0)], maxlen=20)
+        self._eval_return: float | None = None
+        self._printed_at = 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero:
+            print(f"Training {pl_module.recipe.describe()}", flush=True)
+            if self._is_live:
+                self._bar.start()
+
+    def after_chunk(self, training: Training) -> None:
+        self._returns.extend(episode.score for episode in training.report.episodes)
+        if training.eval_return is not None:
+            self._eval_return = training.eval_return
+        is_last = training.trainer.should_stop
+        if not training.trainer.is_global_zero or (
+            training.seconds - self._marks[-1][0] < 0.25 and not is_last
+        ):
+            return
+        self._marks.append((training.seconds, training.steps))
+        done, line = self._status(training)
+        if self._is_live:
+            self._bar.update(
+                self._task,
+                completed=1 if is_last and not training.signal else done,
+                description=line,
+                refresh=True,
+            )
+        # Lines thin out as the run goes on, so that a log of days stays short.
+        elif is_last or training.seconds - self._printed_at >= max(LINE_SECONDS, training.seconds / 50):
+            self._printed_at = training.seconds
+            print(line, flush=True)
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def _status(self, training: Training) -> tuple[float, str]:
+        run, (then, steps_then) = training.recipe.run, self._marks[0]
+        speed = (training.steps - steps_then) / (training.seconds - then)
+        left = min(
+            (run.steps - training.steps) / speed if run.steps and speed else math.inf,
+            60 * (run.minutes or math.inf) - training.seconds,
+        )
+        left = 0 if training.trainer.should_stop else max(left, 0)
+        parts = [f"{training.steps:,} steps", f"{speed:,.0f}/s"]
+        parts += [f"{timedelta(seconds=round(left))} left"] if left < math.inf else []
+        parts += [f"return {fmean(self._returns):,.1f}" if self._returns else "no episode yet"]
+        parts += [f"eval {self._eval_return:,.1f}"] if self._eval_return is not None else []
+        done = max(
+            training.steps / (run.steps or math.inf), training.seconds / (60 * (run.minutes or math.inf))
+        )
+        return done, " | ".join(parts)
+
+
+def learning_curve(rows: list[dict[str, float]], width: int = 60, height: int = 8) -> str:
+    """The training return against steps, in plain characters."""
+    points = [(row["steps"], row["episode_return"]) for row in rows if "episode_return" in row]
+    if not points:
+        return "No training episode finished."
+    last = rows[-1]["steps"]
+    bins: dict[int, list[float]] = {}
+    for steps, score in points:
+        bins.setdefault(math.ceil(steps / last * width) - 1, []).append(score)
+    means = {column: fmean(scores) for column, scores in bins.items()}
+    low, high = min(means.values()), max(means.values())
+    height = height if high > low else 1
+    grid = [[" "] * width for _ in range(height)]
+    for column, mean in means.items():
+        grid[round((high - mean) / (high - low or 1) * (height - 1))][column] = "*"
+    labels = {height - 1: f"{low:,.1f}", 0: f"{high:,.1f}"}
+    margin = max(map(len, labels.values()))
+    lines = [
+        f"{labels.get(index, ''):>{margin}} |{''.join(cells).rstrip()}" for index, cells in enumerate(grid)
+    ]
+    axis = [f"{'':{margin}} +{'-' * width}", f"{'':{margin}}  0{f'{last:,.0f} steps':>{width - 1}}"]
+    return "\n".join(["Training return", *lines, *axis])
