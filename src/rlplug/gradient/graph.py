@@ -44,13 +44,23 @@ def derive(
         inputs = [*map(torch.clone, examples), *map(torch.clone, captured)]
         if mode == "native" and (native := load_native(graph, inputs)) is not None:
             return lambda inputs: native(inputs + captured)
-        # TorchScript's interpreter runs the graph three times as fast as Python does.
-        script: Any = torch.jit.trace(
-            lambda *all_inputs: graph(*all_inputs), tuple(inputs), check_trace=False
-        )
+        script = _script(graph)
         with torch.jit.optimized_execution(False):
             script(*inputs)  # fixes a plan without fusion, so that results equal plain PyTorch's
     return lambda inputs: script(*inputs, *captured)
+
+
+def _script(module: fx.GraphModule) -> Any:
+    """TorchScript's interpreter runs a graph three times as fast as Python does."""
+
+    def literal(argument: Any) -> Any:
+        return str(argument) if isinstance(argument, torch.device) else argument
+
+    for node in module.graph.nodes:
+        node.target = getattr(node.target, "overloadpacket", node.target)
+        node.kwargs = {name: literal(argument) for name, argument in node.kwargs.items()}
+    module.recompile()
+    return torch.jit.script(module).forward
 
 
 def _simplify(module: fx.GraphModule, fold_views: bool) -> tuple[fx.GraphModule, list[Tensor]]:

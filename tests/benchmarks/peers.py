@@ -1,0 +1,154 @@
+"""Trains one peer on one row, and prints its steady rate as JSON: python peers.py PEER RECIPE THREADS STEPS
+
+RECIPE is the row's recipe as `rlplug check --show` prints it, so both sides have the same settings.
+"""
+
+import json
+import multiprocessing
+import random
+import sys
+import tempfile
+import time
+import tomllib
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import torch
+from torch import nn
+
+WARM_UP = 0.25  # the share of a run that is left out of its steady rate
+
+
+class Stopwatch:
+    """Times the steps after the warm-up, from any process."""
+
+    def __init__(self, steps):
+        self.steps, self.marks = steps, multiprocessing.RawArray("d", 4)
+
+    def see(self, step):
+        if step >= WARM_UP * self.steps:
+            offset = 2 if self.marks[0] else 0
+            self.marks[offset : offset + 2] = step, time.monotonic()
+
+    def rate(self):
+        first, began, last, ended = self.marks
+        if last < 0.99 * self.steps:  # PFRL returns without an error when its workers crash
+            sys.exit(f"The peer stopped after {last:,.0f} of {self.steps:,} steps.")
+        return (last - first) / (ended - began)
+
+
+def atari(env, num_envs, threads):
+    """The same emulator as rlplug's, which is faster than either peer's own Atari wrappers."""
+    from ale_py.vector_env import AtariVectorEnv
+
+    game = env["id"].removeprefix("ALE/").removesuffix("-v5").lower()
+    return AtariVectorEnv(game, num_envs, num_threads=threads, autoreset_mode="SameStep", use_fire_reset=False)
+
+
+def sb3_env(env):
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+    if env["name"] != "atari":
+        return DummyVecEnv([lambda: gymnasium.make(env["id"])] * env["num_envs"])
+
+    class Atari(VecEnv):
+        def __init__(self):
+            self.ale = atari(env, env["num_envs"], min(env["num_envs"], multiprocessing.cpu_count()))
+            super().__init__(env["num_envs"], self.ale.single_observation_space, self.ale.single_action_space)
+
+        def reset(self):
+            return self.ale.reset(seed=0)[0]
+
+        def step_async(self, actions):
+            self.ale.send(actions)
+
+        def step_wait(self):
+            screens, rewards, terminated, truncated, info = self.ale.recv()
+            done = terminated | truncated
+            infos = [{"terminal_observation": info["final_obs"][i]} if d else {} for i, d in enumerate(done)]
+            return screens, rewards.astype(np.float32), done, infos
+
+        def get_attr(self, name, indices=None):
+            return [None] * self.num_envs
+
+        close = set_attr = env_method = env_is_wrapped = lambda *_: None
+
+    return Atari()
+
+
+def sb3(recipe, watch, package="stable_baselines3"):
+    from importlib import import_module
+
+    from stable_baselines3.common.callbacks import ConvertCallback
+
+    library, settings = import_module(package), recipe["algorithm"]
+    policy = "CnnPolicy" if recipe["env"]["name"] == "atari" else "MlpPolicy"
+    common = {"env": sb3_env(recipe["env"]), "learning_rate": settings["lr"], "seed": 0, "device": "cpu"}
+    model = library.A2C(policy, n_steps=settings["segment_steps"], **common)
+    model.learn(watch.steps, callback=ConvertCallback(lambda *_: watch.see(model.num_timesteps) or True))
+
+
+class OldGymEnv:
+    """The four-value step that PFRL expects."""
+
+    def __init__(self, env, seed):
+        self.is_atari = env["name"] == "atari"
+        self.env = atari(env, 1, 1) if self.is_atari else gymnasium.make(env["id"])
+        self.observation = self.env.reset(seed=seed)[0]
+
+    def reset(self):
+        return self.observation[0] if self.is_atari else self.env.reset()[0]
+
+    def step(self, action):
+        if self.is_atari:
+            self.observation, *rest = self.env.step(np.array([action]))[:4]
+            observation, (reward, terminated, truncated) = self.observation[0], (part[0] for part in rest)
+        else:
+            observation, reward, terminated, truncated, _ = self.env.step(action)
+        return observation, float(reward), terminated, {"needs_reset": truncated}
+
+    def close(self):
+        pass
+
+
+def pfrl(recipe, watch):
+    import pfrl
+    from pfrl.optimizers import SharedRMSpropEpsInsideSqrt
+
+    seed = random.seed
+    random.seed = lambda value: seed(int(value))  # PFRL passes a NumPy integer
+    settings, is_atari = recipe["algorithm"], recipe["env"]["name"] == "atari"
+    if is_atari:
+        convolutions = nn.Conv2d(4, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()
+        trunk, size, actions = [*convolutions, nn.Flatten(), nn.Linear(2592, 256), nn.ReLU()], 256, 6
+    else:
+        trunk, size, actions = [nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()], 64, 2
+    policy = nn.Sequential(nn.Linear(size, actions), pfrl.policies.SoftmaxCategoricalHead())
+    model = nn.Sequential(*trunk, pfrl.nn.Branched(policy, nn.Linear(size, 1)))
+    agent = pfrl.agents.A3C(
+        model,
+        SharedRMSpropEpsInsideSqrt(model.parameters(), lr=settings["lr"], eps=settings["optimizer_eps"]),
+        t_max=settings["segment_steps"],
+        gamma=settings["gamma"],
+        max_grad_norm=settings["max_grad_norm"],
+        phi=(lambda screens: np.asarray(screens, dtype=np.float32) / 255) if is_atari else lambda x: x,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        pfrl.experiments.train_agent_async(
+            folder,
+            recipe["runner"]["workers"],
+            lambda index, test: OldGymEnv(recipe["env"], index),
+            steps=watch.steps,
+            eval_interval=None,
+            agent=agent,
+            global_step_hooks=[lambda env, agent, step: watch.see(step)],
+        )
+
+
+if __name__ == "__main__":
+    peer, path, threads, steps = sys.argv[1:]
+    torch.set_num_threads(int(threads))
+    stopwatch = Stopwatch(int(steps))
+    {"SB3": sb3, "PFRL": pfrl}[peer](tomllib.loads(Path(path).read_text()), stopwatch)
+    print(json.dumps(stopwatch.rate()))
