@@ -41,7 +41,7 @@ class Cnn(Network):
                 self.towers[key], shape = _tower(shape, settings.convolutions)
             size += prod(shape)
         sizes = [size, *settings.hidden]
-        self.layers = _dense(sizes, KeptReLU)
+        self.layers = _dense(sizes, KeptReLU, WideLinear)
         self.size = sizes[-1]
 
     def forward(self, observations: dict[str, Tensor]) -> Tensor:
@@ -54,22 +54,43 @@ class Cnn(Network):
 
 
 def _tower(shape: tuple[int, ...], convolutions: list[Convolution]) -> tuple[nn.Module, tuple[int, ...]]:
-    channels, height, width = shape
+    height, width, channels = shape
     layers = nn.Sequential()
     for filters, kernel, stride in convolutions:
         if kernel > min(height, width):
             raise UserError(
                 f"a kernel of {kernel} does not fit on {height} x {width} pixels", "network.convolutions"
             )
-        layers.extend([orthogonal(nn.Conv2d(channels, filters, kernel, stride)), KeptReLU()])
+        layers.extend([orthogonal(Conv(channels, filters, kernel, stride)), KeptReLU()])
         channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
     return layers.to(memory_format=torch.channels_last), (channels, height, width)  # type: ignore[call-overload]
 
 
-def _dense(sizes: list[int], activation: Callable[[], nn.Module]) -> nn.Module:
-    return nn.Sequential(
-        *(layer for pair in pairwise(sizes) for layer in (orthogonal(nn.Linear(*pair)), activation()))
-    )
+def _dense(
+    sizes: list[int], activation: Callable[[], nn.Module], linear: type[nn.Linear] = nn.Linear
+) -> nn.Module:
+    layers = nn.Sequential()
+    for inputs, outputs in pairwise(sizes):
+        layers.extend([orthogonal(linear(inputs, outputs)), activation()])
+    return layers
+
+
+class Conv(nn.Conv2d):
+    """For one image, a plain matrix product takes less time than oneDNN spends on preparing."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        if len(images) > 1:
+            return super().forward(images)
+        size, stride = self.kernel_size[0], self.stride[0]
+        patches = images.unfold(2, size, stride).unfold(3, size, stride).movedim(1, -1).flatten(3)
+        return nn.functional.linear(patches, self.weight.movedim(1, -1).flatten(1), self.bias).movedim(-1, 1)
+
+
+class WideLinear(nn.Linear):
+    """With the weights on the left, MKL multiplies a small batch by a large matrix a third faster."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.addmm(self.bias[:, None], self.weight, features.T).T.contiguous()
 
 
 def _join(parts: list[Tensor]) -> Tensor:

@@ -11,8 +11,8 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -51,14 +51,16 @@ class HogwildRunner(Runner):
     def start(self, make_learner: Callable[[Team], Learner], rank: Team) -> None:
         self._started = True
         self._send((list(sys.path), cloudpickle.dumps(make_learner)))
-        self.learner = make_learner(Team(0, len(self._counts)))
+        with _own_core(0, len(self._counts)):
+            self.learner = make_learner(Team(0, len(self._counts)))
         self._send(self.learner.share(None))
         self._receive()
 
     def advance(self, now: int, until: int) -> tuple[int, Report]:
         self._counts[0] += now - sum(self._counts)
         self._send(until)
-        own = _learn_until(self.learner, self._counts, 0, until)
+        with _own_core(0, len(self._counts)):
+            own = _learn_until(self.learner, self._counts, 0, until)
         report = Report.combine([own, *self._receive()])
         return sum(self._counts), report
 
@@ -95,6 +97,23 @@ class HogwildRunner(Runner):
         return replies
 
 
+@contextmanager
+def _own_core(index: int, workers: int) -> Iterator[None]:
+    """With exactly one worker for each core, keeps a worker and its simulator's threads on theirs.
+
+    Left free, a simulator's thread often wakes on the other worker's core, and waits there.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if len(cores) != workers:
+        yield
+        return
+    os.sched_setaffinity(0, [cores[index]])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def _learn_until(learner: Learner, counts: Any, index: int, until: int) -> Report:
     while (now := sum(counts[:])) < until:
         counts[index] += learner.advance(now, 1)
@@ -111,7 +130,8 @@ def _work(pipe: Any, counts: Any, index: int) -> None:
 
     try:
         sys.path[:], make_learner = pipe.recv()
-        with closing(cloudpickle.loads(make_learner)(Team(index, len(counts)))) as learner:
+        team = Team(index, len(counts))
+        with _own_core(index, team.size), closing(cloudpickle.loads(make_learner)(team)) as learner:
             learner.share(pipe.recv())
             pipe.send(None)
             while True:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rlplug.console import quiet_libraries
+from rlplug.machine import limit_spinning
 from rlplug.recipe.files import Draft
 from rlplug.recipe.validation import RecipeSource, check_processes, read_draft, validate
 from rlplug.run_folder import require_unused
@@ -61,6 +62,7 @@ def run_draft(draft: Draft, out: Path | None, quiet: bool) -> Run | None:
     check_processes(recipe, draft)
     if out is not None:
         require_unused(out)
+    limit_spinning()
     with closing(recipe.runner.load()(recipe.runner.settings)) as runner, quiet_libraries():
         from rlplug.job import prepare
 

@@ -17,9 +17,10 @@ from rlplug.errors import Stopped, TrainingError, UserError
 from rlplug.recipe.files import Draft, parse_assignment
 from rlplug.recipe.validation import check_processes, read_draft, validate
 from rlplug.registry import Entry, installed
+from rlplug.run_folder import find_checkpoint
 
 app = typer.Typer(
-    help="Train reinforcement learning agents from TOML recipes. Try: rlplug run a3c",
+    help="Train reinforcement learning agents from TOML recipes. `rlplug recipes` lists some to start with.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -29,7 +30,7 @@ app = typer.Typer(
 RecipeArgument = Annotated[str, typer.Argument(help="A TOML file, or the name of a bundled recipe.")]
 SetOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as env.id=Acrobot-v1."),
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as run.steps=1e6."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
@@ -72,6 +73,7 @@ def evaluate(
     """Score a saved agent."""
     output = reserve_stdout() if as_json else sys.stdout
     changes = {"evaluation.episodes": episodes, "run.seed": seed}
+    find_checkpoint(run, checkpoint)  # fails before torch is imported
     with quiet_libraries():
         from rlplug.saved import SavedAgent
 

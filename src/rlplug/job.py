@@ -39,8 +39,9 @@ def prepare(draft: Draft) -> Job:
         spaces = _spaces(source)
     with blame(draft, "evaluation.env"):
         evaluation_source = make_evaluation_source(recipe, draft)
-        if recipe.evaluation.env and _spaces(evaluation_source).observations != spaces.observations:
-            raise UserError("changes the shape of observations, which the agent could then not read")
+        other = _spaces(evaluation_source) if recipe.evaluation.env else spaces
+        if (other.observations, other.action_space) != (spaces.observations, spaces.action_space):
+            raise UserError(f"changes the spaces to {other}, which the agent would not fit")
     with blame(draft, "algorithm.name"):
         _require_action_kind(recipe, spaces)
     setup = Setup(_with_periods(validate(draft, spaces)), spaces, source)

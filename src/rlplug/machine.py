@@ -1,6 +1,8 @@
 """Facts about this machine and this process."""
 
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +15,22 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):  # Linux only
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def limit_spinning() -> None:
+    """Has torch's idle threads soon give up their cores, which a simulator's threads need next.
+
+    OpenMP reads this when torch is first imported. By default its threads spin for milliseconds.
+    """
+    os.environ.setdefault("GOMP_SPINCOUNT", "500")
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and each update would fault their pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 @contextmanager

@@ -74,12 +74,16 @@ def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
         torch.save({"format_version": FORMAT_VERSION, **contents}, file)
 
 
-def read_checkpoint(folder: Path, name: str | None) -> dict[str, Any]:
+def find_checkpoint(folder: Path, name: str | None) -> Path:
     """The named checkpoint or, with None, the best if there is one yet and otherwise the latest."""
     paths = [checkpoint_path(folder, each) for each in ([name] if name else ["best", "latest"])]
     path = next((path for path in paths if path.is_file()), None)
     if path is None:
         raise UserError(f"{folder} is not a run with a {name or 'saved'} checkpoint: {paths[0]} is missing.")
+    return path
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
     import torch
 
     try:

@@ -9,7 +9,7 @@ from rlplug.evaluation import Evaluator, Score
 from rlplug.job import make_evaluation_source
 from rlplug.recipe.files import Draft
 from rlplug.recipe.validation import blame, validate
-from rlplug.run_folder import read_checkpoint
+from rlplug.run_folder import find_checkpoint, read_checkpoint
 from rlplug.setup import Setup, private_randomness
 from rlplug.spaces import Spaces
 
@@ -20,7 +20,7 @@ def pack_agent(setup: Setup, state: dict[str, Any], steps: int) -> dict[str, Any
 
 class SavedAgent:
     def __init__(self, folder: Path, checkpoint: str | None, overrides: dict[str, Any] | None = None) -> None:
-        contents = read_checkpoint(folder, checkpoint)
+        contents = read_checkpoint(find_checkpoint(folder, checkpoint))
         self.steps: int = contents["steps"]
         self.draft = Draft(str(folder))
         self.draft.merge(contents["recipe"], self.draft.source)

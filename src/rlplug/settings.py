@@ -27,7 +27,7 @@ class Settings(BaseModel):
             return table
         fields = cls.model_fields
         return {
-            key: _tidy(key, value, fields[key].annotation) if key in fields else value
+            key: _tidy(value, fields[key].annotation) if key in fields else value
             for key, value in table.items()
         }
 
@@ -40,14 +40,13 @@ def _leaves(annotation: Any) -> list[Any]:
     return [leaf for argument in arguments for leaf in _leaves(argument)] or [annotation]
 
 
-def _tidy(key: str, value: Any, annotation: Any) -> Any:
+def _tidy(value: Any, annotation: Any) -> Any:
     leaves = _leaves(annotation)
     numeric = int in leaves or float in leaves
     if isinstance(value, list):
-        return [_tidy(key, item, annotation) for item in value]
+        return [_tidy(item, annotation) for item in value]
     if isinstance(value, bool) and numeric and bool not in leaves:
-        # pydantic would read it as 0 or 1.
-        raise ValueError(f"{key} should be a number, not {str(value).lower()}")
+        return str(value).lower()  # so that pydantic refuses it, rather than read 0 or 1
     if isinstance(value, str):
         for leaf in leaves:
             if isinstance(leaf, str) and leaf.lower() == value.lower():

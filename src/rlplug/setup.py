@@ -11,7 +11,7 @@ import torch
 
 from rlplug.environment import EnvironmentSource, VectorEnv
 from rlplug.learner import Learner, Team
-from rlplug.machine import usable_cores
+from rlplug.machine import keep_freed_memory, usable_cores
 from rlplug.recipe.model import Recipe
 from rlplug.spaces import Spaces
 
@@ -47,6 +47,7 @@ class Setup:
         """Builds one learner, and gives this process its threads and its random state."""
         setup = replace(self, team=team)
         torch.set_num_threads(self.recipe.run.threads or 1)
+        keep_freed_memory()
         seed_globally(self.seed("weights"))
         learner: Learner = self.recipe.algorithm.load().make_learner(setup)
         seed_globally(setup.seed("learning"))

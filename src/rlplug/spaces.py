@@ -1,7 +1,7 @@
 """Translates between an environment's Gymnasium spaces and the arrays that learners see.
 
 All that is not an image is flattened into one float32 vector, "observation". Each image becomes a
-channels-first uint8 array: "pixels", then "pixels_1" and so on.
+uint8 array [height, width, channels]: "pixels", then "pixels_1" and so on.
 """
 
 from collections.abc import Iterator
@@ -34,9 +34,13 @@ class Field(NamedTuple):
 class Spaces:
     """What one environment observes and accepts."""
 
-    def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+    def __init__(
+        self, observation_space: gym.Space[Any], action_space: gym.Space[Any], frame_stack: int = 1
+    ) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
+        self.frame_stack = frame_stack
+        """Promises that an image's channels are this many frames, oldest first, which shift by one a step."""
         leaves = list(_leaves(observation_space, ()))
         self._vectors = [(path, leaf) for path, leaf in leaves if not _is_image(leaf)]
         images = [path for path, leaf in leaves if _is_image(leaf)]
@@ -48,7 +52,7 @@ class Spaces:
             size = sum(gym.flatdim(leaf) for _, leaf in self._vectors)
             self.observations["observation"] = Field((size,), np.float32)
         for key, path in self._images.items():
-            self.observations[key] = Field(_channels_first(_at(observation_space, path).low).shape, np.uint8)
+            self.observations[key] = Field(_channels_last(_at(observation_space, path).low).shape, np.uint8)
 
         self.action_kind: ActionKind
         self.action_counts: tuple[int, ...] = ()
@@ -86,7 +90,7 @@ class Spaces:
         if isinstance(space, gym.Box) and not self._images:
             return {"observation": np.array(observations, dtype=np.float32).reshape(count, -1)}
         arrays = {
-            key: np.array([_channels_first(np.asarray(_at(raw, path))) for raw in observations], np.uint8)
+            key: np.array([_channels_last(np.asarray(_at(raw, path))) for raw in observations], np.uint8)
             for key, path in self._images.items()
         }
         if self._vectors:
@@ -144,13 +148,15 @@ def _at(nested: Any, path: tuple[Any, ...]) -> Any:
     return nested
 
 
-def _channels_first(image: Array) -> Array:
+def _channels_last(image: Array) -> Array:
     if image.ndim == 2:
-        return image[None]
-    # The shorter end is the channels. A leading axis before channels-last frames is a stack of them.
-    if image.shape[-1] < image.shape[-3]:
-        image = np.moveaxis(image, -1, -3)
-    return image.reshape(-1, *image.shape[-2:])
+        return image[..., None]
+    # The shorter end is the channels. A further axis in front is a stack of frames.
+    if image.shape[-3] <= image.shape[-1]:
+        image = np.moveaxis(image, -3, -1)
+    if image.ndim == 4:
+        image = np.moveaxis(image, 0, -2)
+    return image.reshape(*image.shape[:2], -1)
 
 
 def _is_image(space: Any) -> bool:
@@ -158,7 +164,7 @@ def _is_image(space: Any) -> bool:
         isinstance(space, gym.Box)
         and space.dtype == np.uint8
         and 2 <= len(space.shape) <= 4
-        and min(_channels_first(space.low).shape[1:]) >= MIN_IMAGE_SIDE
+        and min(_channels_last(space.low).shape[:2]) >= MIN_IMAGE_SIDE
     )
 
 

@@ -43,7 +43,9 @@ def atari(env, num_envs, threads):
     from ale_py.vector_env import AtariVectorEnv
 
     game = env["id"].removeprefix("ALE/").removesuffix("-v5").lower()
-    return AtariVectorEnv(game, num_envs, num_threads=threads, autoreset_mode="SameStep", use_fire_reset=False)
+    return AtariVectorEnv(
+        game, num_envs, num_threads=threads, autoreset_mode="SameStep", use_fire_reset=False
+    )
 
 
 def sb3_env(env):

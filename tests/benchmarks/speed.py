@@ -89,7 +89,9 @@ def main():
         for name, (rate, seconds) in medians.items():
             rates = [rate for rate, _ in results[name]]
             speed = f"{rate:,.0f} ({min(rates):,.0f} to {max(rates):,.0f}) | {rate / peer_rate:.2f}"
-            print(f"| {row} | {name} | {speed} | {seconds:.1f} s | {peer_seconds / seconds:.2f} |", flush=True)
+            print(
+                f"| {row} | {name} | {speed} | {seconds:.1f} s | {peer_seconds / seconds:.2f} |", flush=True
+            )
 
 
 if __name__ == "__main__":

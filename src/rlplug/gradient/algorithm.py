@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from tensordict import TensorDictBase
 from torch import nn
 
@@ -51,7 +52,10 @@ class GradientAlgorithm(nn.Module, Algorithm):
 
     @classmethod
     def make_learner(cls, setup: Setup) -> Learner:
-        return GradientLearner(cls(setup))
+        # Built in place: moving a TorchRL loss can part its functional parameters from their module's.
+        with torch.device(setup.team.device):
+            algorithm = cls(setup)
+        return GradientLearner(algorithm)
 
     @classmethod
     def make_agent(cls, setup: Setup) -> Agent:

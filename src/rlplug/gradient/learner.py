@@ -26,7 +26,7 @@ class GradientLearner(Learner):
 
     def __init__(self, algorithm: "GradientAlgorithm") -> None:
         self.setup = setup = algorithm.setup
-        self.algorithm = algorithm.to(setup.team.device)
+        self.algorithm = algorithm
         objectives = nn.ModuleList(algorithm.objectives()).to(setup.team.device)
         self.updates = [Update(algorithm.loss, each, algorithm.mode, setup.team) for each in objectives]  # type: ignore[arg-type]
         self.steps = 0

@@ -24,7 +24,10 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, observations: dict[str, Tensor]) -> Tensor:
-        """`observations` has a float32 tensor [batch, *shape] for each of `spaces.observations`."""
+        """Takes a float32 batch of each of `spaces.observations`; images as [batch, channels, height, width].
+
+        In memory their channels are last, which is what convolutions run fastest on.
+        """
 
 
 class _RecalledReLU(torch.autograd.Function):
@@ -103,9 +106,12 @@ class Trunk(TensorDictModuleBase):
         return data
 
     def _prepare(self, key: str, observation: Tensor) -> Tensor:
-        if observation.dtype == torch.uint8:
-            observation = observation.to(torch.float32, memory_format=torch.channels_last).mul_(1 / 255)
-        return self.normalizers[key](observation) if key in self.normalizers else observation
+        is_image = observation.dtype == torch.uint8
+        if is_image:
+            observation = observation.float().mul_(1 / 255)
+        if key in self.normalizers:
+            observation = self.normalizers[key](observation)
+        return observation.movedim(-1, 1) if is_image else observation
 
     def _remember(self, lstm: nn.LSTMCell, features: Tensor, data: TensorDictBase) -> Tensor:
         sequence = data if data.ndim == 2 else data.unsqueeze(1)

@@ -22,9 +22,8 @@ class Normalizer(nn.Module):
     def __init__(self, key: str, field: Field) -> None:
         super().__init__()
         self.key, self.is_image = key, field.is_image
-        layout = torch.channels_last if field.is_image else torch.contiguous_format
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("mean", torch.zeros(1, *field.shape).contiguous(memory_format=layout))
+        self.register_buffer("mean", torch.zeros(field.shape))
         self.register_buffer("variance", torch.ones(() if field.is_image else field.shape))
 
     def forward(self, observation: Tensor) -> Tensor:
@@ -43,7 +42,7 @@ class Normalizer(nn.Module):
             team.average(variance)
         self.count += len(samples)
         weight = len(samples) / self.count
-        shift = mean - self.mean[0]
+        shift = mean - self.mean
         self.mean += weight * shift
         spread = variance + (1 - weight) * shift.square()
         self.variance.lerp_(spread.mean() if self.is_image else spread, weight)

@@ -164,4 +164,5 @@ def _explain(problem: Any, model: type[Settings]) -> str:
             return "missing"
         case "value_error":
             return str(problem["ctx"]["error"])
-    return f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r}"
+    expected = problem["msg"].removeprefix("Input ").partition(", unable to parse")[0]
+    return f"{expected}, not {problem['input']!r}"

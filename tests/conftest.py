@@ -1,0 +1,104 @@
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from itertools import count
+from pathlib import Path
+
+import gymnasium
+import pytest
+import tiny_envs
+import torch
+from hypothesis import settings
+
+import rlplug
+from rlplug.job import prepare
+from rlplug.recipe.validation import read_draft
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+TESTS = Path(__file__).parent
+BASE = {"algorithm": {"name": "a2c"}, "env": {"id": "CartPole-v1"}, "run": {"steps": 400, "threads": 1}}
+QUICK = {"trainer.accelerator": "cpu", "evaluation.episodes": 2}
+
+
+def dotted(changes):
+    """Keyword arguments have a double underscore where recipe keys have a dot."""
+    return QUICK | {key.replace("__", "."): value for key, value in changes.items()}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RLPLUG_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def train():
+    """Runs a short A2C recipe, with changes, in this process."""
+    return lambda **changes: rlplug.run(BASE, dotted(changes), quiet=True)
+
+
+@pytest.fixture
+def make_setup():
+    return lambda **changes: prepare(read_draft(BASE, dotted(changes))).setup
+
+
+@pytest.fixture
+def make_learner(make_setup):
+    with ExitStack() as stack:
+
+        def make(team=None, **changes):
+            return stack.enter_context(closing(make_setup(**changes).make_learner(team or rlplug.Team())))
+
+        yield make
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """Registers an environment class, with keyword arguments, for one test. Gives its id."""
+    numbers = count()
+
+    def add(environment=tiny_envs.Aim, **kwargs):
+        spec = gymnasium.envs.registration.EnvSpec(f"Temporary{next(numbers)}-v0", environment, kwargs=kwargs)
+        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+        return spec.id
+
+    return add
+
+
+class Shell:
+    """The installed command, in a process that can also see the packages that a test installs."""
+
+    def __init__(self, site):
+        self.site = site
+        self.program = Path(sys.executable).with_name("rlplug")
+        self.environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), str(TESTS)])}
+
+    def install(self, package, source):
+        """Lays out a distribution as pip would, with a real entry point."""
+        module = package.replace("-", "_")
+        metadata = self.site / f"{module}-1.2.dist-info"
+        metadata.mkdir(parents=True)
+        (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.2\n")
+        (metadata / "entry_points.txt").write_text(f"[rlplug]\nplugin = {module}\n")
+        (self.site / f"{module}.py").write_text(source)
+
+    def start(self, line, *more, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(
+            [self.program, *line.split(), *more], env=self.environment, **pipes, **options
+        )
+
+    def __call__(self, line, *more, code=0):
+        process = self.start(line, *more)
+        stdout, stderr = process.communicate(timeout=240)
+        assert process.returncode == code, stdout + stderr
+        return subprocess.CompletedProcess(line, code, stdout, stderr)
+
+
+@pytest.fixture
+def shell(tmp_path, _in_a_scratch_folder):
+    return Shell(tmp_path / "site")

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from rlplug_atari import AtariSettings
+from rlplug_atari.environment import AtariSource
+
+
+def play(game, steps=None, training=True, **settings):
+    """Random play for some steps, or else for one whole game."""
+    env = AtariSource(AtariSettings(id=f"ALE/{game}-v5", **settings)).make(1, cores=1, training=training)
+    env.restart(0)
+    random, history, episodes = np.random.default_rng(0), [], []
+    while len(history) < steps if steps else not episodes:
+        history.append(env.step_arrays(random.integers(env.spaces.action_counts[0], size=1)))
+        episodes += env.take_episodes()
+    return history, episodes
+
+
+@pytest.mark.parametrize(("training", "terminations"), [(True, 5), (False, 1)])
+def test_all_five_lives_are_played_for_one_score(training, terminations):
+    history, (episode,) = play("Breakout", training=training)
+    assert sum(step.terminated[0] for step in history) == terminations
+    assert [bool(step.final) for step in history] == [step.terminated[0] for step in history]
+    assert episode.length == len(history)
+
+
+def test_learning_sees_clipped_rewards_and_users_see_the_raw_score():
+    clipped, (episode,) = play("SpaceInvaders")
+    raw, _ = play("SpaceInvaders", clip_rewards=False)
+    assert {step.reward[0] for step in clipped} == {0, 1}
+    assert episode.score == sum(step.reward[0] for step in raw) >= 5 * sum(step.reward[0] for step in clipped)
+
+
+def test_a_game_that_is_cut_is_truncated_and_keeps_its_last_screens():
+    history, _ = play("Pong", max_frames=200)
+    last, before = history[-1], history[-2]
+    assert (last.truncated[0], last.terminated[0]) == (True, False)
+    np.testing.assert_array_equal(last.final[0]["pixels"][..., :3], before.observation["pixels"][0, ..., 1:])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"frame_skip": 1},
+        {"max_pool": False},
+        {"frame_stack": 2},
+        {"screen_size": 42},
+        {"noop_max": 0},
+        {"sticky_actions": 0},
+        {"fire_on_reset": True},
+        {"full_action_space": True},
+    ],
+    ids=str,
+)
+def test_each_preprocessing_setting_changes_the_screens(change):
+    def screens(**settings):
+        return [step.observation["pixels"].tobytes() for step in play("Breakout", 40, **settings)[0]]
+
+    assert screens(**change) != screens()
+
+
+def test_the_id_decides_sticky_actions():
+    assert [AtariSettings(id=name).sticky_actions for name in ("ALE/Pong-v5", "PongNoFrameskip-v4")] == [
+        0.25,
+        0,
+    ]
+
+
+def test_scores_are_normalised_between_random_and_human_play(train):
+    summary = train(env={"id": "ale/pong-v5", "num_envs": 1, "max_frames": 1000}, run__steps=10).summary
+    assert summary["plugins"]["network"]["name"] == "nature-cnn"
+    assert summary["eval_human_normalized_percent"] == pytest.approx(
+        100 * (summary["eval_return_mean"] + 20.7) / 35.3
+    )
