@@ -7,11 +7,11 @@ from pathlib import Path
 
 import gymnasium
 import pytest
-import tiny_envs
 import torch
 from hypothesis import settings
 
 import rlplug
+import tiny_envs
 from rlplug.job import prepare
 from rlplug.recipe.validation import read_draft
 

@@ -51,7 +51,8 @@ class GymnasiumEnv(VectorEnv):
         return self.spaces.encode([env.reset(seed=own)[0] for env, own in zip(self.envs, seeds, strict=True)])
 
     def step_arrays(self, actions: Array) -> Step:
-        observations, rewards, terminations, truncations = [], [], [], []
+        observations: list[Any] = []
+        rewards, terminations, truncations = [], [], []
         final: dict[int, Arrays] = {}
         for env, action in zip(self.envs, self.spaces.decode(actions), strict=True):
             observation, reward, terminated, truncated, _ = env.step(action)

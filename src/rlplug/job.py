@@ -49,11 +49,11 @@ def prepare(draft: Draft) -> Job:
         algorithm = recipe.algorithm.load()
         setup = _with(setup, "run", compile=_compile_mode(setup, algorithm.planned_updates(setup)))
         agent = algorithm.make_agent(setup)
-        algorithm.check_resources(setup)
         weights = sum(value.numel() for value in agent.state_dict().values() if torch.is_tensor(value))
         is_large = spaces.has_images or weights > SMALL_NETWORK
         setup = _with(setup, "run", threads=recipe.run.threads or (setup.cores if is_large else 1))
         setup = _with(setup, "trainer", accelerator=_accelerator(recipe, is_large))
+        algorithm.check_resources(setup)
     return Job(setup, agent, evaluation_source)
 
 
@@ -86,8 +86,8 @@ def _require_action_kind(recipe: Recipe, spaces: Spaces) -> None:
     able = sorted(plugin.name for plugin in algorithms if spaces.action_kind in plugin.actions)
     if recipe.algorithm.name not in able:
         raise UserError(
-            f"{recipe.algorithm.name} cannot take the {spaces.action_kind} actions of {recipe.env.settings.id}, "
-            f"{spaces.action_space}. These can: {', '.join(able) or 'none that is installed'}."
+            f"{recipe.algorithm.name} cannot take the {spaces.action_kind} actions of "
+            f"{recipe.env.settings.id}, {spaces.action_space}. These can: {', '.join(able) or 'none'}."
         )
 
 

@@ -71,7 +71,7 @@ class NetworkPlugin(Plugin):
 
 @dataclass(frozen=True, kw_only=True)
 class BufferPlugin(Plugin):
-    """Implemented by a callable that takes the settings and a `Setup`, and gives a TorchRL `ReplayBuffer`."""
+    """Implemented by a TorchRL `ReplayBuffer` whose constructor takes the settings and a `Setup`."""
 
     kind = "buffer"
 

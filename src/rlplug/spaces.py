@@ -74,7 +74,8 @@ class Spaces:
             self._action_radius = np.where(self._action_radius > 1e30, 1.0, self._action_radius)
         else:
             raise UserError(
-                f"its action space is {action_space}. rlplug takes Discrete, MultiDiscrete, MultiBinary or Box."
+                f"its action space is {action_space}. "
+                "rlplug takes Discrete, MultiDiscrete, MultiBinary or Box."
             )
 
     def __str__(self) -> str:
@@ -132,7 +133,7 @@ class Spaces:
 def _leaves(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if isinstance(space, gym.Dict | gym.Tuple):
         for key in space.keys() if isinstance(space, gym.Dict) else range(len(space)):
-            yield from _leaves(space[key], (*path, key))
+            yield from _leaves(_at(space, (key,)), (*path, key))
     elif isinstance(space, gym.Box | gym.Discrete | gym.MultiDiscrete | gym.MultiBinary):
         yield path, space
     else:

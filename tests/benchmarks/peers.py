@@ -10,6 +10,8 @@ import sys
 import tempfile
 import time
 import tomllib
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import gymnasium
@@ -80,14 +82,25 @@ def sb3_env(env):
 
 
 def sb3(recipe, watch, package="stable_baselines3"):
-    from importlib import import_module
-
     from stable_baselines3.common.callbacks import ConvertCallback
 
     library, settings = import_module(package), recipe["algorithm"]
     policy = "CnnPolicy" if recipe["env"]["name"] == "atari" else "MlpPolicy"
     common = {"env": sb3_env(recipe["env"]), "learning_rate": settings["lr"], "seed": 0, "device": "cpu"}
-    model = library.A2C(policy, n_steps=settings["segment_steps"], **common)
+    if settings["name"] == "a2c":
+        model = library.A2C(policy, n_steps=settings["segment_steps"], **common)
+    else:
+        model = library.DQN(
+            policy,
+            buffer_size=recipe["buffer"]["capacity"],
+            batch_size=settings["batch_size"],
+            train_freq=settings["segment_steps"],
+            learning_starts=settings["learning_starts"],
+            target_update_interval=settings["target_period"],
+            exploration_fraction=settings["exploration_steps"] / watch.steps,
+            policy_kwargs={"net_arch": recipe["network"]["hidden"]} if policy == "MlpPolicy" else None,
+            **common,
+        )
     model.learn(watch.steps, callback=ConvertCallback(lambda *_: watch.see(model.num_timesteps) or True))
 
 
@@ -152,5 +165,7 @@ if __name__ == "__main__":
     peer, path, threads, steps = sys.argv[1:]
     torch.set_num_threads(int(threads))
     stopwatch = Stopwatch(int(steps))
-    {"SB3": sb3, "PFRL": pfrl}[peer](tomllib.loads(Path(path).read_text()), stopwatch)
+    {"SB3": sb3, "SBX": partial(sb3, package="sbx"), "PFRL": pfrl}[peer](
+        tomllib.loads(Path(path).read_text()), stopwatch
+    )
     print(json.dumps(stopwatch.rate()))

@@ -23,6 +23,8 @@ PEERS = {
     "a3c-pong": ["PFRL"],
     "a2c-cartpole": ["SB3"],
     "a2c-pong": ["SB3"],
+    "dqn-cartpole": ["SB3", "SBX"],
+    "dqn-pong": ["SB3"],
 }
 
 
@@ -59,8 +61,8 @@ def measure(row, repeats, folder):
     ours(recipe, "native", steps // 4)  # fills the cache
     sides = {f"rlplug, {mode}": lambda mode=mode: ours(recipe, mode, steps) for mode in ("trace", "native")}
     for peer in PEERS[row]:
-        # With a process on every core, more threads cannot help.
-        counts = [1] if "workers" in settings["runner"] else sorted({1, usable_cores()})
+        # With a process on every core more threads cannot help, and JAX picks its own.
+        counts = [1] if "workers" in settings["runner"] or peer == "SBX" else sorted({1, usable_cores()})
         best = counts[0]
         if len(counts) > 1:
             best = max(counts, key=lambda threads: theirs(peer, resolved, threads, steps // 4)[0])
@@ -72,15 +74,17 @@ def measure(row, repeats, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: {' '.join(PEERS)}")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: {' '.join(PEERS)} buffers")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    if unknown := set(options.rows) - set(PEERS):
+    if unknown := set(options.rows) - {*PEERS, "buffers"}:
         parser.error(f"unknown rows: {', '.join(unknown)}")
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "stable-baselines3", "pfrl"))
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "stable-baselines3", "sbx-rl", "pfrl")
+    )
     print(f"{usable_cores()} cores, {platform.machine()}, Python {platform.python_version()}, {packages}\n")
     print("| Row | Trainer | Steps/s (range) | Ratio | Whole command | Ratio |\n|---|---|---|---|---|---|")
-    for row in options.rows or PEERS:
+    for row in [row for row in PEERS if row in options.rows or not options.rows]:
         with tempfile.TemporaryDirectory() as folder:
             results = measure(row, options.repeats, Path(folder))
         medians = {name: list(map(median, zip(*runs, strict=True))) for name, runs in results.items()}
@@ -92,6 +96,8 @@ def main():
             print(
                 f"| {row} | {name} | {speed} | {seconds:.1f} s | {peer_seconds / seconds:.2f} |", flush=True
             )
+    if "buffers" in options.rows or not options.rows:
+        print(f"\n{timed(HERE / 'buffers.py')[0]}")
 
 
 if __name__ == "__main__":

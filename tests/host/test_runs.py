@@ -9,10 +9,10 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-import tiny_envs
 import torch
 
 import rlplug
+import tiny_envs
 from rlplug import run_folder
 from rlplug.training.progress import learning_curve
 

@@ -66,6 +66,11 @@ class GradientAlgorithm(nn.Module, Algorithm):
         return PolicyAgent(algorithm.policy, setup.spaces, setup.recipe.evaluation.deterministic, mode)
 
     @classmethod
+    def check_resources(cls, setup: Setup) -> None:
+        if (buffer := setup.recipe.buffer) is not None and hasattr(buffer.load(), "check_resources"):
+            buffer.load().check_resources(buffer.settings, setup)
+
+    @classmethod
     def planned_updates(cls, setup: Setup) -> int:
         recipe = setup.recipe
         learners = recipe.learners_per_node * recipe.trainer.num_nodes

@@ -45,7 +45,7 @@ def derive(
         if mode == "native" and (native := load_native(graph, inputs)) is not None:
             return lambda inputs: native(inputs + captured)
         script = _script(graph)
-        with torch.jit.optimized_execution(False):
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             script(*inputs)  # fixes a plan without fusion, so that results equal plain PyTorch's
     return lambda inputs: script(*inputs, *captured)
 
@@ -82,7 +82,7 @@ def _simplify(module: fx.GraphModule, fold_views: bool) -> tuple[fx.GraphModule,
             node.args, node.kwargs = (), {}
     graph.eliminate_dead_code()
 
-    captured = []
+    captured: list[Tensor] = []
     start = next(node for node in graph.nodes if node.op != "placeholder")
     for node in list(graph.nodes):
         if node in known:

@@ -1,5 +1,6 @@
 """Collects a segment, lets the algorithm learn from it, and repeats."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class GradientLearner(Learner):
-    """Drives a `GradientAlgorithm`, whose `learn` may use `update`, `log`, `buffer` and `steps`.
+    """Drives a `GradientAlgorithm`, whose `learn` may use `update`, `log`, `buffer` and the step counts.
 
     A step is one action in one environment.
     """
@@ -31,37 +32,42 @@ class GradientLearner(Learner):
         self.updates = [Update(algorithm.loss, each, algorithm.mode, setup.team) for each in objectives]  # type: ignore[arg-type]
         self.steps = 0
         """The run's step count, with the segment that is being learned from."""
-        choice = setup.recipe.buffer
-        self.buffer: Any = None if choice is None else choice.load()(choice.settings, setup)
-        """The TorchRL `ReplayBuffer` that the recipe names."""
+        self.own_steps = 0
+        """The steps that this learner has collected."""
         modules = [*algorithm.modules(), *objectives.modules()]
         self._schedules = [module for module in modules if isinstance(module, Schedule)]
         self._normalizers = [module for module in modules if isinstance(module, Normalizer)]
         self._report = Report()
-        self._collector: VectorCollector | None = None
         if setup.team.average:  # unlike machines may round the same initialisation differently
-            for tensor in [update.weights for update in self.updates] + self._learned_buffers():
+            for tensor in [update.weights for update in self.updates] + [
+                it[0] for it in self._learned_buffers()
+            ]:
                 if tensor.is_floating_point():
                     setup.team.average(tensor)
         self.env = setup.make_env()
 
-    @property
+    @cached_property
+    def buffer(self) -> Any:
+        """The TorchRL `ReplayBuffer` that the recipe names."""
+        choice = self.setup.recipe.buffer
+        assert choice is not None, "the algorithm's record needs `buffer` among its defaults"
+        return choice.load()(choice.settings, self.setup)
+
+    @cached_property
     def collector(self) -> VectorCollector:
         """Built on first use, since its graphs must see the tensors that `share` leaves."""
-        if self._collector is None:
-            algorithm = self.algorithm
-            trunks = [module for module in algorithm.policy.modules() if isinstance(module, Trunk)]
-            self._collector = VectorCollector(
-                self.env,
-                algorithm.policy,
-                algorithm.settings.segment_steps,
-                seed=self.setup.seed("environments"),
-                keys=[*algorithm.keys, *(key for trunk in trunks for key in trunk.kept_keys)],
-                next_keys=algorithm.next_keys,
-                mode=algorithm.mode,
-                device=self.setup.team.device,
-            )
-        return self._collector
+        algorithm = self.algorithm
+        trunks = [module for module in algorithm.policy.modules() if isinstance(module, Trunk)]
+        return VectorCollector(
+            self.env,
+            algorithm.policy,
+            algorithm.settings.segment_steps,
+            seed=self.setup.seed("environments"),
+            keys=[*algorithm.keys, *(key for trunk in trunks for key in trunk.kept_keys)],
+            next_keys=algorithm.next_keys,
+            mode=algorithm.mode,
+            device=self.setup.team.device,
+        )
 
     def advance(self, now: int, steps: int) -> int:
         team, collector = self.setup.team, self.collector
@@ -72,6 +78,7 @@ class GradientLearner(Learner):
                 schedule.move_to(now + taken * in_lockstep)
             batch = collector.collect()
             taken += collector.frames_per_batch
+            self.own_steps += collector.frames_per_batch
             self.steps = now + taken * in_lockstep
             self.algorithm.learn(batch, self)
             # Last, so that a batch is learned from as it was seen.
@@ -106,6 +113,7 @@ class GradientLearner(Learner):
             "algorithm": self.algorithm.state_dict(),
             "optimizers": [update.state._asdict() for update in self.updates],
             "collector": self.collector.state_dict(),
+            "own_steps": self.own_steps,
             "random": torch.get_rng_state(),
         }
 
@@ -115,19 +123,21 @@ class GradientLearner(Learner):
             for name, tensor in update.state._asdict().items():
                 tensor.copy_(saved[name])
         self.collector.load_state_dict(state["collector"])
+        self.own_steps = state["own_steps"]
         torch.set_rng_state(state["random"])
 
     def share(self, shared: list[Tensor] | None) -> list[Tensor]:
         """Shares the optimisers' state and every saved buffer, such as a target network."""
         buffers = self._learned_buffers()
         if shared is None:
-            own = [tensor for update in self.updates for tensor in update.state] + buffers
+            own = [tensor for update in self.updates for tensor in update.state] + [it[0] for it in buffers]
             shared = [tensor.detach().clone().share_memory_() for tensor in own]
         tensors = iter(shared)
         for update in self.updates:
             update.state = OptimizerState(*(next(tensors) for _ in update.state))
-        for buffer in buffers:
-            buffer.data = next(tensors)
+        for aliases, tensor in zip(buffers, tensors, strict=True):
+            for buffer in aliases:
+                buffer.data = tensor
         self._refresh()
         return shared
 
@@ -138,7 +148,12 @@ class GradientLearner(Learner):
         for update in self.updates:
             update.refresh()
 
-    def _learned_buffers(self) -> list[Tensor]:
+    def _learned_buffers(self) -> list[list[Tensor]]:
+        """Each saved buffer with its aliases: a TorchRL loss has its own handles on a module's tensors."""
         state = self.algorithm.state_dict().values()
         saved = {value.data_ptr() for value in state if isinstance(value, Tensor)}
-        return [buffer for buffer in self.algorithm.buffers() if buffer.data_ptr() in saved]
+        aliases: dict[int, list[Tensor]] = {}
+        for buffer in self.algorithm.buffers():
+            if buffer.data_ptr() in saved:
+                aliases.setdefault(buffer.data_ptr(), []).append(buffer)
+        return list(aliases.values())

@@ -36,11 +36,11 @@ def load_native(
             if not path.exists():
                 _build(graph, inputs, path)
         index = -1 if device.index is None else device.index
-        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", device.type == "cpu", 1, index)  # type: ignore[call-arg]
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", device.type == "cpu", 1, index)
     except Exception as error:
         notice(f"Compiling failed, so the graph runs as a trace: {str(error).strip().splitlines()[0]}")
         return None
-    return loader.run  # type: ignore[attr-defined]
+    return loader.run
 
 
 def _build(graph: fx.GraphModule, inputs: list[Tensor], path: Path) -> None:

@@ -1,5 +1,6 @@
 """The one update step: loss, gradient, average over ranks, clip, optimiser."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -100,11 +101,11 @@ class Update:
         if self._bound is not None and self._bound[0] is batch:
             return self._bound[1:]
         items = dict(batch.items(include_nested=True, leaves_only=True))
-        inputs = [tensor.contiguous() for tensor in items.values()]
+        inputs = [tensor.to(self.weights.device).contiguous() for tensor in items.values()]
         signature = tuple((key, tensor.shape, tensor.dtype) for key, tensor in items.items())
         if signature not in self._graphs:
             self._graphs[signature] = self._record(list(items), batch.shape, inputs)
-        if batch.is_locked and all(tensor.is_contiguous() for tensor in items.values()):
+        if batch.is_locked and all(map(operator.is_, inputs, items.values())):
             self._bound = batch, self._graphs[signature], inputs
         return self._graphs[signature], inputs
 

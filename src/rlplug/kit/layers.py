@@ -13,7 +13,7 @@ FORBIDDEN = -1e30
 
 def orthogonal(layer: Layer, gain: float = 2**0.5) -> Layer:
     """The layer with orthogonal weights (Saxe et al., 2014) and no bias to begin with."""
-    nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
+    nn.init.orthogonal_(layer.weight, gain)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer

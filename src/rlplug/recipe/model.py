@@ -61,8 +61,9 @@ class Recipe:
             *network,
             f"{self.runner.name} runner",
             f"{learners} x {self.env.settings.num_envs} environments",
+            self.trainer.accelerator,
         ]
-        return f"{self.algorithm.name} on {self.env.settings.id} ({', '.join([*parts, self.trainer.accelerator])})"
+        return f"{self.algorithm.name} on {self.env.settings.id} ({', '.join(parts)})"
 
     def to_toml(self) -> str:
         return tomli_w.dumps(self.tables())

@@ -23,7 +23,7 @@ from rlplug.training.module import Training
 class ChunkCallback(Callback):
     """A callback with one hook, free of the arguments that mean nothing here."""
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         self.after_chunk(pl_module)
 
     def after_chunk(self, training: Training) -> None: ...
@@ -132,16 +132,24 @@ class StreamingCheckpointIO(TorchCheckpointIO):
 class Signals(Callback):
     """The first Ctrl-C or SIGTERM ends the run after this chunk; a second Ctrl-C ends it at once.
 
-    These replace Lightning's handlers, which save nothing and exit with 0 or 1. When the fit ends,
-    Lightning puts back the handlers that it found.
+    These handlers replace Lightning's, which save nothing and exit with 0 or 1, until `close`.
     """
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        def handle(number: int, frame: Any) -> None:
-            if pl_module.own_signal and number == signal.SIGINT:
-                raise Stopped(number)
-            pl_module.own_signal = number
+    def __init__(self, training: Training) -> None:
+        self.training = training
+        is_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
+        numbers = [signal.SIGINT, signal.SIGTERM] if is_main else []
+        self._originals = {number: signal.signal(number, self._handle) for number in numbers}
 
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, handle)
-            signal.signal(signal.SIGTERM, handle)
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        for number in self._originals:  # Lightning has just set its own
+            signal.signal(number, self._handle)
+
+    def close(self) -> None:
+        for number, original in self._originals.items():
+            signal.signal(number, original)
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if self.training.own_signal and number == signal.SIGINT:
+            raise Stopped(number)
+        self.training.own_signal = number

@@ -14,7 +14,7 @@ FIRST_COLUMNS = ["steps", "seconds", "updates", "episodes", "episode_return", "e
 
 
 class MetricsCSV(Logger):
-    """Unlike Lightning's `CSVLogger` it writes each row at once, and adds a column without risking the file."""
+    """Unlike Lightning's `CSVLogger` it writes each row at once, and adds columns atomically."""
 
     name = "metrics"
     version = 0

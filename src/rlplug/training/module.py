@@ -73,8 +73,8 @@ class Training(LightningModule):
         for name, (total, _) in self.report.metrics.items():
             if not math.isfinite(total):
                 raise TrainingError(
-                    f"{name} became {total} between steps {self.previous_steps:,} and {steps:,}. Look for NaN or "
-                    "infinity in the environment's observations and rewards, or lower algorithm.lr."
+                    f"{name} became {total} between steps {self.previous_steps:,} and {steps:,}. Look "
+                    "for NaN or infinity in the observations and rewards, or lower algorithm.lr."
                 )
         self.trainer.should_stop = bool(
             self.signal

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -53,10 +53,8 @@ def main() -> None:
 
     handover: dict[str, Any] = json.loads(os.environ[HANDOVER])
     sys.path[:] = handover["path"]
-    try:
+    with suppress(Stopped):  # rank 0 reports it, and Lightning would kill rank 0 if this one failed
         run_draft(read_draft(handover["recipe"]), None, quiet=True)
-    except Stopped:
-        pass  # rank 0 reports it, and Lightning would kill rank 0 if this one failed
 
 
 if __name__ == "__main__":

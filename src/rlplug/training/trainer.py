@@ -42,9 +42,9 @@ def train(job: Job, runner: Runner, out: Path | None, quiet: bool) -> Run | None
         )
         evaluation = Evaluation(evaluator, job.agent, folder)
         try:
-            _fit(training, [folder, Signals(), evaluation, Metrics(), LatestCheckpoint(folder)], quiet)
-            if training.signal:
-                raise Stopped(training.signal)
+            _fit(training, [folder, evaluation, Metrics(), LatestCheckpoint(folder)], quiet)
+            if signal := training.signal or training.own_signal:
+                raise Stopped(signal)
             if folder.path is None:
                 return None
             saved = SavedAgent(folder.path, "best")
@@ -52,7 +52,7 @@ def train(job: Job, runner: Runner, out: Path | None, quiet: bool) -> Run | None
         except BaseException as error:
             if folder.path is not None:
                 failed = isinstance(error, Exception)
-                outcome = {"error": f"{type(error).__name__}: {error}"} if failed else {}
+                outcome: dict[str, Any] = {"error": f"{type(error).__name__}: {error}"} if failed else {}
                 write_summary(folder.path, _summary(training, "failed" if failed else "stopped", outcome))
                 error.add_note(f"Run folder: {folder.path}")
             raise
@@ -62,9 +62,8 @@ def train(job: Job, runner: Runner, out: Path | None, quiet: bool) -> Run | None
     saved.agent.reset()
     if not quiet:
         print(f"\n{learning_curve(run.metrics)}\n")
-        print(
-            f"Trained for {training.steps:,} steps in {training.seconds:,.1f} s. The best agent is from step {saved.steps:,}."
-        )
+        print(f"Trained for {training.steps:,} steps in {training.seconds:,.1f} s.", end=" ")
+        print(f"The best agent is from step {saved.steps:,}.")
         print(f"Evaluated return: {score}\nRun folder: {run.path}", flush=True)
     return run
 
@@ -79,6 +78,7 @@ def _fit(training: Training, callbacks: list[Callback], quiet: bool) -> None:
         if settings.ranks > 1 or settings.strategy == "ddp":
             strategy = OwnReductionDDP()
             stack.enter_context(strategy.launching(training.recipe))
+        callbacks = [stack.enter_context(closing(Signals(training))), *callbacks]
         if not quiet:
             callbacks = [*callbacks, stack.enter_context(closing(ProgressDisplay()))]
         trainer = Trainer(

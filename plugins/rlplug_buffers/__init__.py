@@ -1,0 +1,47 @@
+"""Replay buffers for any off-policy algorithm."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from rlplug import BufferPlugin, Fraction, Settings, hookimpl
+
+
+class UniformSettings(Settings):
+    capacity: Annotated[int, Field(gt=0, lt=2**31 - 1)] = 100_000
+    """Transitions that each worker or rank keeps."""
+    storage: Literal["memory", "disk", "device"] = "memory"
+    """Where observations are kept: in memory, in a memory-mapped file, or on the training device."""
+    folder: str = "."
+    """Where "disk" puts its file, which is nameless and vanishes with the run."""
+
+
+class PrioritizedSettings(UniformSettings):
+    variant: Literal["proportional", "rank"] = "proportional"
+    """A priority is the size of the last error, or one over its rank."""
+    alpha: NonNegativeFloat = 0.6
+    """Exponent of the priorities; 0 samples uniformly."""
+    beta: Fraction = 0.4
+    """Exponent of the importance weights at the start."""
+    beta_end: Fraction = 1.0
+    """That exponent at `run.horizon`."""
+    epsilon: PositiveFloat = 1e-6
+    """Added to each error, so that no transition is left out for good."""
+
+
+@hookimpl
+def rlplug_buffers() -> Iterator[BufferPlugin]:
+    yield BufferPlugin(
+        name="uniform",
+        summary="Replays recent transitions with equal probability",
+        settings=UniformSettings,
+        implementation="rlplug_buffers.uniform:UniformBuffer",
+    )
+    yield BufferPlugin(
+        name="prioritized",
+        summary="Replays transitions with large errors more often (Schaul et al., 2016)",
+        settings=PrioritizedSettings,
+        implementation="rlplug_buffers.prioritized:PrioritizedBuffer",
+        libraries=("numba",),
+    )

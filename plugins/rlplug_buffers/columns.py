@@ -1,0 +1,125 @@
+"""How observations are kept. Transitions are numbered from 0 in the order that they arrived.
+
+With `stride` environments, the transition after number `n` in the same environment is `n + stride`.
+"""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlplug import Array
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
+
+def write_ring(ring: Any, first: int, rows: Any) -> None:
+    """Writes consecutive rows into an array or a tensor that wraps around."""
+    start = first % len(ring)
+    if start + len(rows) <= len(ring):
+        ring[start : start + len(rows)] = rows
+    else:
+        room = len(ring) - start
+        ring[start:] = rows[:room]
+        write_ring(ring, 0, rows[room:])
+
+
+class PairColumn:
+    """Keeps the observations before and after each step. Vectors are too small to be worth sharing."""
+
+    def __init__(self, shape: tuple[int, ...], capacity: int, allocate: Allocate) -> None:
+        self.before, self.after = (allocate((capacity, *shape), torch.float32) for _ in range(2))
+
+    def write(self, first: int, before: Tensor, after: Tensor, follows_end: Array) -> None:
+        """Takes observations [environments, time, ...], of which the earliest has number `first`."""
+        write_ring(self.before, first, before.transpose(0, 1).flatten(0, 1))
+        write_ring(self.after, first, after.transpose(0, 1).flatten(0, 1))
+
+    def read(self, numbers: Array, is_after: bool, out: Tensor) -> None:
+        slots = torch.from_numpy(numbers % len(self.before)).to(out.device)
+        torch.index_select(self.after if is_after else self.before, 0, slots, out=out)
+
+    def state_dict(self, count: int) -> dict[str, Any]:
+        return {"before": self.before[:count].clone(), "after": self.after[:count].clone()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        write_ring(self.before, 0, state["before"])
+        write_ring(self.after, 0, state["after"])
+
+
+class FrameColumn:
+    """Keeps only the one new frame that each step shows, and the whole first observation of an episode."""
+
+    def __init__(
+        self, shape: tuple[int, ...], stack: int, capacity: int, stride: int, allocate: Allocate
+    ) -> None:
+        height, width, channels = shape
+        self.stack, self.stride, self.depth = stack, stride, channels // stack
+        # The oldest transition still needs the frames before it.
+        self.frames = allocate((capacity + stack * stride, height, width, self.depth), torch.uint8)
+        self.ages = np.zeros(len(self.frames), np.uint8)
+        """Steps since the episode's first observation, counted no further than `stack`."""
+        self.firsts: dict[int, Tensor] = {}
+        self.latest = torch.zeros(stride, *shape, dtype=torch.uint8, device=self.frames.device)
+
+    def write(self, first: int, before: Tensor, after: Tensor, follows_end: Array) -> None:
+        before, after = before.to(self.frames.device), after.to(self.frames.device)
+        for t in range(before.shape[1]):
+            number = first + t * self.stride
+            previous = self.ages.take(np.arange(number - self.stride, number), mode="wrap")
+            ages = np.minimum(previous + 1, self.stack)
+            for env in follows_end[:, t].nonzero()[0].tolist():
+                # After a lost life the screens go on as if nothing had ended.
+                if number == 0 or not torch.equal(
+                    before[env, t], after[env, t - 1] if t else self.latest[env]
+                ):
+                    self.firsts[number + env], ages[env] = before[env, t].clone(), 0
+            write_ring(self.ages, number, ages)
+            write_ring(self.frames, number, after[:, t, ..., -self.depth :])
+        self.latest.copy_(after[:, -1])
+        while self.firsts and (oldest := next(iter(self.firsts))) < number - len(self.frames):
+            del self.firsts[oldest]
+
+    def read(self, numbers: Array, is_after: bool, out: Tensor) -> None:
+        back = np.arange(self.stack, 0, -1) - is_after
+        slots = (numbers[:, None] - back * self.stride) % len(self.frames)
+        if out.device.type == "cpu":
+            _interleave(self.frames.numpy(), slots, out.numpy())
+        else:
+            out.copy_(self.frames[torch.from_numpy(slots).to(out.device)].movedim(1, 3).flatten(3))
+        ages = self.ages[numbers % len(self.ages)].astype(np.int64)
+        for row in (ages + is_after < self.stack).nonzero()[0].tolist():
+            shifted = self.firsts[numbers[row] - ages[row] * self.stride][
+                ..., (ages[row] + is_after) * self.depth :
+            ]
+            out[row, ..., : shifted.shape[-1]] = shifted
+
+    def state_dict(self, count: int) -> dict[str, Any]:
+        frames = self.frames if count >= len(self.frames) else self.frames[:count].clone()
+        return {
+            "frames": frames,
+            "ages": torch.tensor(self.ages),
+            "firsts": dict(self.firsts),
+            "latest": self.latest.clone(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        write_ring(self.frames, 0, state["frames"])
+        self.ages[:] = state["ages"].numpy()
+        self.firsts = {number: first.to(self.frames.device) for number, first in state["firsts"].items()}
+        self.latest.copy_(state["latest"])
+
+
+def _interleave(frames: Array, slots: Array, out: Array) -> None:
+    """Frame by frame, which is several times as fast as one transposing copy."""
+    depth = frames.shape[-1]
+    for position in range(slots.shape[1]):
+        out[..., position * depth : (position + 1) * depth] = frames[slots[:, position]]
+
+
+def observation_bytes(shape: tuple[int, ...], is_image: bool, stack: int) -> int:
+    """For one transition, leaving out the first observations of episodes."""
+    return prod(shape) // stack if is_image else 2 * 4 * prod(shape)

@@ -1,0 +1,49 @@
+from math import prod
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import RandomSampler, ReplayBuffer
+
+from rlplug import Setup
+from rlplug_buffers import UniformSettings
+from rlplug_buffers.placement import require_room
+from rlplug_buffers.storage import TransitionStorage
+
+
+class UniformBuffer(ReplayBuffer):
+    """`extend` and `sample` go straight to the storage and the sampler.
+
+    TorchRL's own versions, with their locks, writer and transforms, cost more than a small network's update.
+    """
+
+    BOOKKEEPING_BYTES = 7
+    """For each transition, besides its observations and its action."""
+
+    def __init__(self, settings: UniformSettings, setup: Setup, sampler: Any = None) -> None:
+        self.transitions = TransitionStorage(settings, setup)
+        super().__init__(
+            storage=self.transitions, sampler=sampler or RandomSampler(), collate_fn=lambda batch: batch
+        )
+
+    @classmethod
+    def check_resources(cls, settings: UniformSettings, setup: Setup) -> None:
+        require_room(settings, setup, cls.BOOKKEEPING_BYTES + 8 * prod(setup.spaces.action.shape))
+
+    def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> torch.Tensor:
+        slots = torch.from_numpy(self.transitions.append(data))
+        self._sampler.extend(slots)
+        return slots
+
+    def sample(self, batch_size: int, return_info: bool = False) -> Any:
+        """The result is refilled by the next call. Its "index" is what `update_priority` takes."""
+        if not len(self.transitions):
+            raise RuntimeError("Cannot sample from an empty buffer")
+        slots, info = self._sampler.sample(self.transitions, batch_size)
+        batch = self.transitions.get(slots)
+        for key, value in info.items():
+            batch[key].copy_(value)
+        return (batch, info | {"index": slots}) if return_info else batch
+
+    def update_priority(self, index: torch.Tensor, priority: torch.Tensor) -> None:
+        """A uniform buffer has none, and algorithms need not ask which kind they have."""

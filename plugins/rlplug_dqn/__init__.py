@@ -1,0 +1,156 @@
+"""Deep Q-learning: one algorithm with independent switches, under three names with different defaults."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    create_model,
+    model_validator,
+)
+
+from rlplug import AlgorithmPlugin, Fraction, GradientSettings, hookimpl
+
+
+class DqnSettings(GradientSettings):
+    segment_steps: PositiveInt = 4
+    """Steps that each environment takes between two rounds of learning."""
+    max_grad_norm: NonNegativeFloat = 10
+    """Longer gradients are scaled down to this norm; 0 for no limit."""
+
+    replay: bool = True
+    """Learn from the buffer. Without it, learn once from each new segment."""
+    batch_size: PositiveInt = 64
+    """Transitions in one update from the buffer."""
+    steps_per_update: PositiveFloat = 4
+    """Steps that a worker or rank collects for each update from the buffer."""
+    learning_starts: NonNegativeInt = 1000
+    """Steps before the first update from the buffer."""
+    target_period: NonNegativeInt = 500
+    """Steps between copies to the target network; 0 for no target network."""
+    n_step: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Rewards in a target before it bootstraps. Without replay, targets also end with their segment."""
+    double: bool = False
+    """The online network picks the next action, and the target network values it."""
+    loss: Literal["huber", "squared"] = "huber"
+    """Penalty on an error. Not used with `atoms`."""
+    reduction: Literal["mean", "sum"] = "mean"
+    """How the losses of a batch are combined."""
+    reward_clip: NonNegativeFloat = 0
+    """Learn from rewards clipped to plus or minus this; 0 for raw ones. Atari has `env.clip_rewards`."""
+    pop_art_rate: Fraction = 0
+    """Step size of Pop-Art's running mean and scale of the targets, such as 1e-3; 0 for no Pop-Art."""
+
+    dueling: bool = False
+    """Separate streams for the state's value and the actions' advantages."""
+    stream_hidden: list[PositiveInt] = Field(default_factory=list)
+    """Units in each layer that a stream has to itself, after the network."""
+    trunk_gradient_scale: PositiveFloat = 1
+    """Scales the gradient that reaches the network. The dueling paper has 0.707."""
+    shared_bias: bool = False
+    """One output bias for all actions, as in the tuned Double DQN."""
+    noise: NonNegativeFloat = 0
+    """Initial scale of noisy layers in the streams, such as 0.5; 0 for plain layers."""
+    atoms: PositiveInt = 1
+    """With more than 1, learn a distribution of returns over this many points."""
+    value_min: float = -10
+    """The lowest atom."""
+    value_max: float = 10
+    """The highest atom. Returns beyond the atoms are clipped to them."""
+
+    exploration: Literal["epsilon-greedy", "boltzmann"] = "epsilon-greedy"
+    """How actions are picked in training."""
+    exploration_steps: NonNegativeInt = 20_000
+    """Steps over which epsilon, or the temperature, falls to its end."""
+    epsilon_start: Fraction = 1
+    """Chance of a random action at the start."""
+    epsilon_end: Fraction | Annotated[list[Fraction], Field(min_length=1)] = 0.05
+    """That chance at the end. The entries of a list are dealt to the workers in turn."""
+    temperature_start: PositiveFloat = 1
+    """Boltzmann's temperature at the start."""
+    temperature_end: PositiveFloat = 0.1
+    """Boltzmann's temperature at the end."""
+    evaluation_epsilon: Fraction = 0.05
+    """Chance of a random action when a trained agent is not asked to be deterministic."""
+    probe_period: PositiveInt = 5000
+    """Steps between measurements of `probe_q`, the mean of the largest Q on a fixed set of early states."""
+
+    @model_validator(mode="after")
+    def _switches_fit(self) -> Self:
+        if self.double and not self.target_period:
+            raise ValueError("double needs a target network, and target_period is 0")
+        if self.atoms > 1 and self.pop_art_rate:
+            raise ValueError("pop_art_rate cannot rescale fixed atoms. Set it to 0, or atoms to 1")
+        if self.value_min >= self.value_max:
+            raise ValueError("value_min should be below value_max")
+        return self
+
+
+def _changed(key: str, default: Any) -> Any:
+    """A field of `DqnSettings`, with its limits and its help, and another default."""
+    field = DqnSettings.model_fields[key]
+    return Annotated[field.annotation, *field.metadata, Field(description=field.description)], default
+
+
+def _variant(name: str, **defaults: Any) -> type[DqnSettings]:
+    fields: dict[str, Any] = {key: _changed(key, default) for key, default in defaults.items()}
+    return create_model(name, __base__=DqnSettings, __module__=__name__, **fields)
+
+
+RainbowSettings = _variant(
+    "RainbowSettings",
+    n_step=3,
+    double=True,
+    dueling=True,
+    stream_hidden=[64],
+    noise=0.5,
+    atoms=51,
+    value_min=-100.0,
+    value_max=100.0,
+    epsilon_start=0.0,
+    epsilon_end=0.0,
+    evaluation_epsilon=0.0,
+)
+AsyncQSettings = _variant(
+    "AsyncQSettings",
+    replay=False,
+    segment_steps=5,
+    n_step=5,
+    target_period=2000,
+    exploration_steps=100_000,
+    # In the shares of Mnih et al. (2016): 0.4, 0.3 and 0.3.
+    epsilon_end=[0.1, 0.01, 0.5] * 3 + [0.1],
+)
+
+
+@hookimpl
+def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
+    sync, uniform = {"runner": {"name": "sync"}}, {"buffer": {"name": "uniform"}}
+    variants: list[tuple[str, str, type[DqnSettings], dict[str, Any]]] = [
+        ("dqn", "Deep Q-learning, with its improvements as switches", DqnSettings, sync | uniform),
+        (
+            "rainbow",
+            "DQN with six improvements at once",
+            RainbowSettings,
+            sync | {"buffer": {"name": "prioritized"}},
+        ),
+        (
+            "async-q",
+            "Asynchronous 1-step and n-step Q-learning",
+            AsyncQSettings,
+            {"runner": {"name": "hogwild"}, "env": {"num_envs": 8}},
+        ),
+    ]
+    for name, summary, settings, defaults in variants:
+        yield AlgorithmPlugin(
+            name=name,
+            summary=summary,
+            settings=settings,
+            implementation="rlplug_dqn.algorithm:Dqn",
+            actions=("discrete",),
+            defaults={"network": {"activation": "relu"}, **defaults},
+        )

@@ -1,0 +1,114 @@
+"""Deep Q-learning (Mnih et al., 2015). Each later improvement is one setting."""
+
+from functools import cached_property
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictSequential
+
+from rlplug import GradientAlgorithm, GradientLearner, Setup, Trunk, UserError
+from rlplug_buffers import UniformSettings
+from rlplug_buffers.storage import TransitionStorage
+from rlplug_dqn import DqnSettings
+from rlplug_dqn.exploration import Explorer
+from rlplug_dqn.heads import QHead
+from rlplug_dqn.losses import DistributionalQLoss, QLoss
+from rlplug_dqn.pop_art import PopArt
+from rlplug_dqn.probe import Probe
+
+
+class Dqn(GradientAlgorithm):
+    traceable = True
+    settings: DqnSettings
+    target_copies: torch.Tensor
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        settings, trunk = self.settings, Trunk(setup)
+        _refuse_what_cannot_work(setup, trunk)
+        network = TensorDictSequential(trunk, QHead(trunk.size, setup.spaces.action_counts[0], settings))
+        self.pop_art = PopArt(settings.pop_art_rate) if settings.pop_art_rate else None
+        self.explorer = Explorer(settings, setup.team.index, self.pop_art)
+        self.policy = TensorDictSequential(network, self.explorer)
+        self.loss = (DistributionalQLoss if settings.atoms > 1 else QLoss)(network, settings, self.pop_art)
+        self.probe = Probe(setup.spaces)
+        # A saved buffer, so that workers who share a target network also share this count.
+        self.register_buffer("target_copies", torch.zeros((), dtype=torch.int64, device="cpu"))
+        self._probes = 0
+
+    @classmethod
+    def check_resources(cls, setup: Setup) -> None:
+        if setup.settings.replay:
+            super().check_resources(setup)
+
+    @classmethod
+    def planned_updates(cls, setup: Setup) -> int:
+        settings, segments = setup.settings, super().planned_updates(setup)
+        segment = setup.recipe.env.settings.num_envs * settings.segment_steps
+        return int(segments * segment / settings.steps_per_update) if settings.replay else segments
+
+    def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
+        settings = self.settings
+        if settings.reward_clip:
+            batch["next", "reward"].clamp_(-settings.reward_clip, settings.reward_clip)
+        if not settings.replay:
+            self._update(self._segment.get(self._segment.append(batch)), learner)
+        else:
+            learner.buffer.extend(batch)
+            for _ in range(self._updates_due(learner, batch.numel())):
+                sample = learner.buffer.sample(settings.batch_size)
+                learner.buffer.update_priority(sample["index"], self._update(sample, learner))
+        if settings.target_period and learner.steps // settings.target_period > self.target_copies.item():
+            self.target_copies.fill_(learner.steps // settings.target_period)
+            self.loss.copy_to_target()
+        self._log(batch, learner)
+
+    @cached_property
+    def _segment(self) -> TransitionStorage:
+        """Holds just the newest segment, whose n-step windows then end with it, as in the forward view."""
+        size = self.setup.recipe.env.settings.num_envs * self.settings.segment_steps
+        return TransitionStorage(UniformSettings(capacity=size), self.setup)
+
+    def _updates_due(self, learner: GradientLearner, new_steps: int) -> int:
+        if learner.steps <= self.settings.learning_starts:
+            return 0
+        period = self.settings.steps_per_update
+        return int(learner.own_steps // period - (learner.own_steps - new_steps) // period)
+
+    def _update(self, transitions: TensorDictBase, learner: GradientLearner) -> torch.Tensor:
+        results = learner.update(transitions)
+        if self.pop_art is not None:
+            networks = [self.loss.value_network_params]
+            networks += [self.loss.target_value_network_params] if self.settings.target_period else []
+            streams = ["value"] * self.settings.dueling + ["advantage"]
+            last = str(2 * len(self.settings.stream_hidden))
+            layers = [[network["module", "1", stream, last] for stream in streams] for network in networks]
+            self.pop_art.adapt(results["target"], layers, self.setup.team)
+        return results["priority"]
+
+    def _log(self, batch: TensorDictBase, learner: GradientLearner) -> None:
+        learner.log(
+            "temperature" if self.explorer.is_boltzmann else "epsilon", self.explorer.level.at(learner.steps)
+        )
+        if not self.probe.is_full:
+            self.probe.gather(batch)
+        elif learner.steps // self.settings.probe_period > self._probes:
+            self._probes = learner.steps // self.settings.probe_period
+            learner.log("probe_q", self.probe.mean_value(self.policy))
+
+
+def _refuse_what_cannot_work(setup: Setup, trunk: Trunk) -> None:
+    recipe = setup.recipe
+    if trunk.lstm is not None:
+        raise UserError(
+            f"{recipe.algorithm.name} learns from single transitions, which cannot train an LSTM",
+            "network.lstm",
+        )
+    if setup.settings.replay and recipe.buffer is None:
+        raise UserError(
+            'this algorithm has no buffer. Use "dqn" with runner.name = "hogwild".', "algorithm.replay"
+        )
+    if setup.settings.pop_art_rate and recipe.runner.load().asynchronous:
+        raise UserError(
+            "rescales weights in place, which asynchronous workers would undo", "algorithm.pop_art_rate"
+        )
