@@ -87,9 +87,11 @@ class Conv(nn.Conv2d):
 
 
 class WideLinear(nn.Linear):
-    """With the weights on the left, MKL multiplies a small batch by a large matrix a third faster."""
+    """With the weights on the left, MKL multiplies 16 to 100 rows by a large matrix up to a third faster."""
 
     def forward(self, features: Tensor) -> Tensor:
+        if not 16 <= len(features) <= 100:
+            return super().forward(features)
         return torch.addmm(self.bias[:, None], self.weight, features.T).T.contiguous()
 
 

@@ -26,6 +26,33 @@ class Step(NamedTuple):
     """The true last observation of each environment that terminated or was truncated, by its index."""
 
 
+class Tally:
+    """The scores that users see. A plain class, since setting an `EnvBase`'s attribute takes microseconds."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._returns = np.zeros(num_envs)
+        self._began = [0] * num_envs
+        self._clock = 0
+        self._episodes: list[Episode] = []
+
+    def __call__(self, raw_rewards: Array, ended: Iterable[int]) -> None:
+        """Adds one step, and closes the episodes that `ended` lists."""
+        self._returns += raw_rewards
+        self._clock += 1
+        for index in ended:
+            self._episodes.append(self.episode_so_far(index))
+            self._returns[index] = 0
+            self._began[index] = self._clock
+
+    def episode_so_far(self, index: int) -> Episode:
+        return Episode(index, float(self._returns[index]), self._clock - self._began[index])
+
+    def take_episodes(self) -> list[Episode]:
+        """The episodes that have ended since the last call."""
+        episodes, self._episodes = self._episodes, []
+        return episodes
+
+
 class VectorEnv(EnvBase):
     """Environments that step together on NumPy arrays and restart by themselves.
 
@@ -37,10 +64,7 @@ class VectorEnv(EnvBase):
         super().__init__(batch_size=[num_envs])
         self.spaces = spaces
         self.num_envs = num_envs
-        self._returns = np.zeros(num_envs)
-        self._began = [0] * num_envs
-        self._clock = 0
-        self._episodes: list[Episode] = []
+        self.tally = Tally(num_envs)
         self._seed: int | None = None
         self._upcoming: Arrays = {}
 
@@ -72,26 +96,12 @@ class VectorEnv(EnvBase):
 
     def restart(self, seed: int | None) -> Arrays:
         """`reset_arrays`, forgetting the episodes under way."""
-        self.tally(0.0, range(self.num_envs))
-        self._episodes.clear()
+        self.tally = Tally(self.num_envs)
         return self.reset_arrays(seed)
-
-    def tally(self, raw_rewards: Array | float, ended: Iterable[int]) -> None:
-        """Adds one step to the scores that users see, and closes the episodes that `ended` lists."""
-        self._returns += raw_rewards
-        self._clock += 1
-        for index in ended:
-            self._episodes.append(self.episode_so_far(index))
-            self._returns[index] = 0
-            self._began[index] = self._clock
-
-    def episode_so_far(self, index: int) -> Episode:
-        return Episode(index, float(self._returns[index]), self._clock - self._began[index])
 
     def take_episodes(self) -> list[Episode]:
         """The episodes that have ended since the last call."""
-        episodes, self._episodes = self._episodes, []
-        return episodes
+        return self.tally.take_episodes()
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed = seed

@@ -87,7 +87,7 @@ class Evaluator:
                     finished.append(episode)
             if not playing:
                 break
-        return finished, [env.episode_so_far(index) for index in playing]
+        return finished, [env.tally.episode_so_far(index) for index in playing]
 
     def close(self) -> None:
         if self._env is not None:

@@ -93,7 +93,7 @@ def test_learners_that_share_follow_each_others_weights_and_statistics(make_lear
     torch.testing.assert_close(
         first.state_dict()["algorithm"], second.state_dict()["algorithm"], rtol=0, atol=0
     )
-    assert first.updates[0].state.step == 3
+    assert first.updates[0].state.filled[0] == pytest.approx(1 - 0.9**3)
 
 
 def test_two_half_batches_averaged_equal_one_whole(make_learner):
@@ -128,10 +128,9 @@ def test_schedules_count_the_steps_of_the_whole_run(make_learner):
 
 
 def follow(gradients, **settings):
-    state = OptimizerState(*torch.zeros(3, len(gradients[0]), dtype=torch.float64), torch.tensor(0))
+    state = OptimizerState(*torch.zeros(3, len(gradients[0]), dtype=torch.float64), torch.zeros(2).double())
     settings = rlplug.GradientSettings(**settings)
     for gradient in gradients:
-        state.step.add_(1)
         RULES[settings.optimizer](state, torch.as_tensor(gradient).double(), torch.tensor(0.1), settings)
     return state.weights
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -48,8 +49,8 @@ def test_outside_plugins_reach_hogwild_workers_which_each_learn_on_one_thread(ou
     assert [{row[f"learner_{index}"] for row in rows} - {""} for index in range(3)] == [{"1.0"}] * 3
     assert len({torch.load(f"spy{index}.pt")["seen"].sum().item() for index in range(3)}) == 3
     # A worker with weights of its own would have made only its own share of the shared optimiser's steps.
-    steps = torch.load("run/checkpoints/latest.ckpt")["learner"]["optimizers"][0]["step"]
-    assert steps > 0.9 * summary()["updates"]
+    filled = torch.load("run/checkpoints/latest.ckpt")["learner"]["optimizers"][0]["filled"][1]
+    assert math.log(1 - filled, 0.999) > 0.9 * summary()["updates"]
 
 
 def test_a_learner_without_gradients_gets_the_same_run_folder_and_commands(outside):

@@ -47,7 +47,13 @@ def derive(
         script = _script(graph)
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             script(*inputs)  # fixes a plan without fusion, so that results equal plain PyTorch's
-    return lambda inputs: script(*inputs, *captured)
+
+    def run(inputs: list[Tensor]) -> Sequence[Tensor]:
+        # The graph holds its own backward pass, so autograd's bookkeeping on each operation is waste.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return script(*inputs, *captured)
+
+    return run
 
 
 def _script(module: fx.GraphModule) -> Any:

@@ -15,16 +15,19 @@ class OptimizerState(NamedTuple):
     """The running average of the gradient."""
     square: Tensor
     """The running average of its square."""
-    step: Tensor
-    """The number of updates, this one included."""
+    filled: Tensor
+    """For Adam, the weight that gradients have so far in the two averages: 1 - decay ** updates."""
 
 
 def adam(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientSettings) -> None:
     """Kingma and Ba (2015), with both bias corrections moved onto scalars."""
     state.mean.lerp_(gradient, 1 - settings.momentum)
     _average_square(state, gradient, settings)
-    root_correction = (1 - settings.square_decay**state.step).sqrt()
-    rate = lr * root_correction / (1 - settings.momentum**state.step)
+    # Kept as averages of 1, because a compiled power would be worked out again for every weight.
+    mean_filled = state.filled[0].mul_(settings.momentum).add_(1 - settings.momentum)
+    square_filled = state.filled[1].mul_(settings.square_decay).add_(1 - settings.square_decay)
+    root_correction = square_filled.sqrt()
+    rate = lr * root_correction / mean_filled
     divisor = state.square.sqrt().add_(settings.optimizer_eps * root_correction).mul_(1 / rate)
     state.weights.addcdiv_(state.mean, divisor, value=-1)
 

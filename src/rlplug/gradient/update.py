@@ -57,10 +57,8 @@ class Update:
         for parameter in objective.moved:
             parameter.data = self.weights.as_strided(parameter.shape, parameter.stride(), offset)
             offset += parameter.numel()
-        step = torch.zeros((), dtype=torch.int64, device=self.weights.device)
-        self.state = OptimizerState(
-            self.weights, torch.zeros_like(self.weights), torch.zeros_like(self.weights), step
-        )
+        averages = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self.state = OptimizerState(self.weights, *averages, self.weights.new_zeros(2))
         self._graphs: dict[Any, _Graph] = {}
         self._bound: tuple[TensorDictBase, _Graph, list[Tensor]] | None = None
         self._apply: Function | None = None
@@ -77,9 +75,9 @@ class Update:
         if self._apply is None:
             self._scalars, self._totals = [*graph.scalars, "grad_norm"], scalars.new_zeros(len(scalars) + 1)
         arguments = [gradient, scalars, self._totals, self.objective.lr.value, *self.state]
+        arguments += [] if self.weights is self.state.weights else [self.weights]
         self._apply = self._apply or derive(self._step, arguments, self.mode)
         self._apply(arguments)
-        self.refresh()
         self._count += 1
         return dict(zip(graph.others, others, strict=True))
 
@@ -128,12 +126,13 @@ class Update:
 
     def _step(self, arguments: list[Tensor]) -> list[Tensor]:
         gradient, scalars, totals, lr, *tensors = arguments
-        settings, state = self.objective.settings, OptimizerState(*tensors)
+        settings, state = self.objective.settings, OptimizerState(*tensors[:4])
         norm = gradient.dot(gradient).sqrt()
         if settings.max_grad_norm:
             gradient = gradient * (settings.max_grad_norm / (norm + 1e-6)).clamp(max=1)
-        state.step.add_(1)
         RULES[settings.optimizer](state, gradient, lr, settings)
+        for private_weights in tensors[4:]:  # in the graph, so that compiled code makes it in the same pass
+            private_weights.copy_(state.weights)
         totals.add_(torch.cat([scalars, norm[None]]))
         return [norm]
 
