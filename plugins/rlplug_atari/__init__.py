@@ -20,7 +20,7 @@ class AtariSettings(EnvironmentSettings):
     """Show the brighter of the last two frames at each pixel, against flicker."""
     frame_stack: Annotated[int, Field(ge=1, le=32)] = 4
     """Screens in one observation."""
-    screen_size: Annotated[int, Field(ge=36, le=210)] = 84
+    screen_size: Annotated[int, Field(ge=36, le=160)] = 84
     """Height and width of the grey screen."""
     noop_max: NonNegativeInt = 30
     """A game begins with a random number of idle frames below this."""

@@ -4,10 +4,12 @@ import numpy as np
 from ale_py import ALEInterface, LoggerMode, roms
 from ale_py.registration import rom_id_to_name
 from ale_py.vector_env import AtariVectorEnv
+from gymnasium.spaces import Box
 
 from rlplug import Array, Arrays, EnvironmentSource, Spaces, Step, UserError, VectorEnv, suggest
 from rlplug_atari import ID_PATTERN, AtariSettings
 from rlplug_atari.scores import RANDOM_AND_HUMAN
+from rlplug_atari.screens import Stacker
 
 TWO_PLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}
 
@@ -23,9 +25,13 @@ class AtariSource(EnvironmentSource):
             advice = suggest(settings.id, (f"ALE/{title}-v5" for title in games))
             raise UserError(f"ale-py has no game {settings.id!r}. {advice}")
         self.game = found[0]
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        emulator = ALEInterface()
+        emulator.loadROM(roms.get_rom_path(self.game))
+        self.screen_shape: tuple[int, int] = emulator.getScreenDims()
 
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
-        return AtariEnv(self.game, self.settings, num_envs, cores, training)
+        return AtariEnv(self, num_envs, cores, training)
 
     def describe_score(self, score: float) -> dict[str, float]:
         if self.game not in RANDOM_AND_HUMAN:
@@ -37,18 +43,19 @@ class AtariSource(EnvironmentSource):
 class AtariEnv(VectorEnv):
     """Clips rewards and ends lives itself: ale-py's options lose the raw score, or restart the game."""
 
-    def __init__(self, game: str, settings: AtariSettings, num_envs: int, cores: int, training: bool) -> None:
+    def __init__(self, source: AtariSource, num_envs: int, cores: int, training: bool) -> None:
+        settings, (height, width) = source.settings, source.screen_shape
         ALEInterface.setLoggerMode(LoggerMode.Error)
         emulators = AtariVectorEnv(
-            game,
+            source.game,
             num_envs,
             num_threads=min(cores, num_envs),
             autoreset_mode="SameStep",
             frameskip=settings.frame_skip,
             maxpool=settings.max_pool and settings.frame_skip > 1,
-            stack_num=settings.frame_stack,
-            img_height=settings.screen_size,
-            img_width=settings.screen_size,
+            stack_num=1,
+            img_height=height,
+            img_width=width,
             noop_max=settings.noop_max,
             repeat_action_probability=settings.sticky_actions,
             use_fire_reset=settings.fire_on_reset,
@@ -56,10 +63,11 @@ class AtariEnv(VectorEnv):
             max_num_frames_per_episode=settings.max_frames,
             reward_clipping=False,
         )
-        spaces = Spaces(
-            emulators.single_observation_space, emulators.single_action_space, settings.frame_stack
-        )
-        super().__init__(spaces, num_envs)
+        size, frames = settings.screen_size, settings.frame_stack
+        # Users pass stacks to `Agent.act` as ale-py and Gymnasium make them, with the frames first.
+        stacks = Box(0, 255, (frames, size, size), np.uint8)
+        super().__init__(Spaces(stacks, emulators.single_action_space, frames), num_envs)
+        self._stacker = Stacker(height, width, size, frames)
         self.emulators: Any = emulators
         self._clips = training and settings.clip_rewards
         self._ends_lives = training and settings.terminal_on_life_loss
@@ -67,14 +75,17 @@ class AtariEnv(VectorEnv):
     def reset_arrays(self, seed: int | None) -> Arrays:
         screens, info = self.emulators.reset(seed=seed)
         self._lives = info["lives"]
-        return {"pixels": _channels_last(screens)}
+        self._stacks = self._stacker.push(self._stacker.blank(self.num_envs), screens[:, 0])
+        return {"pixels": self._stacks}
 
     def step_arrays(self, actions: Array) -> Step:
         screens, rewards, terminated, truncated, info = self.emulators.step(actions)
-        screens = _channels_last(screens)
-        over = terminated | truncated
-        ended = over.nonzero()[0].tolist()
-        final = {index: {"pixels": _channels_last(info["final_obs"][index])} for index in ended}
+        over, final = terminated | truncated, {}
+        for index in over.nonzero()[0].tolist():
+            last = self._stacker.push(self._stacks[index, None], info["final_obs"][index])
+            final[index] = {"pixels": last[0]}
+            self._stacks[index] = 0
+        self._stacks = screens = self._stacker.push(self._stacks, screens[:, 0])
         self.tally(rewards, final)
         if self._ends_lives:
             lost = (info["lives"] < self._lives) & ~over
@@ -89,12 +100,3 @@ class AtariEnv(VectorEnv):
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.emulators = None  # ale-py stops its threads only when the object is freed
         super().close()
-
-
-def _channels_last(stacks: Array) -> Array:
-    """Frame by frame, which is four times as fast as NumPy's own transposing copy."""
-    *leading, frames, height, width = stacks.shape
-    result = np.empty((*leading, height, width, frames), np.uint8)
-    for frame in range(frames):
-        result[..., frame] = stacks[..., frame, :, :]
-    return result

@@ -1,5 +1,8 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
+from ale_py.vector_env import AtariVectorEnv
 
 from rlplug_atari import AtariSettings
 from rlplug_atari.environment import AtariSource
@@ -11,7 +14,7 @@ def play(game, steps=None, training=True, **settings):
     env.restart(0)
     random, history, episodes = np.random.default_rng(0), [], []
     while len(history) < steps if steps else not episodes:
-        history.append(env.step_arrays(random.integers(env.spaces.action_counts[0], size=1)))
+        history.append(deepcopy(env.step_arrays(random.integers(env.spaces.action_counts[0], size=1))))
         episodes += env.take_episodes()
     return history, episodes
 
@@ -57,6 +60,34 @@ def test_each_preprocessing_setting_changes_the_screens(change):
         return [step.observation["pixels"].tobytes() for step in play("Breakout", 40, **settings)[0]]
 
     assert screens(**change) != screens()
+
+
+@pytest.mark.parametrize(
+    ("game", "size"), [("Pong", 84), ("Seaquest", 42), ("Carnival", 67), ("Adventure", 160)]
+)
+def test_screens_equal_ale_pys_own_up_to_rounding(game, size):
+    settings = AtariSettings(id=f"ALE/{game}-v5", screen_size=size, max_frames=300, sticky_actions=0)
+    ours = AtariSource(settings).make(2, cores=1, training=False)
+    options = {
+        "img_height": size,
+        "img_width": size,
+        "max_num_frames_per_episode": 300,
+        "use_fire_reset": False,
+    }
+    theirs = AtariVectorEnv(game.lower(), 2, autoreset_mode="SameStep", **options)
+
+    def assert_alike(pixels, stacks):
+        np.testing.assert_allclose(
+            pixels.astype(int), ours.spaces.encode(list(stacks))["pixels"], atol=1, rtol=0
+        )
+
+    assert_alike(ours.restart(3)["pixels"], theirs.reset(seed=3)[0])
+    for actions in np.random.default_rng(0).integers(6, size=(100, 2)):
+        step, (stacks, *_, info) = ours.step_arrays(actions), theirs.step(actions)
+        assert_alike(step.observation["pixels"], stacks)
+        for index, final in step.final.items():
+            assert_alike(final["pixels"][None], info["final_obs"][index, None])
+    assert len(ours.take_episodes()) == 2
 
 
 def test_the_id_decides_sticky_actions():

@@ -1,0 +1,61 @@
+"""Shrinks and stacks screens. ale-py's own resizing takes half as long as the emulation itself."""
+
+import numpy as np
+from numba import njit
+
+from rlplug import Array
+
+
+class Stacker:
+    """Area averaging, as OpenCV's INTER_AREA, into stacks [environments, size, size, frames]."""
+
+    def __init__(self, height: int, width: int, size: int, frames: int) -> None:
+        self.shape = size, size, frames
+        self._taps = (*_taps(height, size), *_taps(width, size))
+
+    def blank(self, count: int) -> Array:
+        return np.zeros((count, *self.shape), np.uint8)
+
+    def push(self, stacks: Array, screens: Array) -> Array:
+        """New stacks that end in `screens` [environments, height, width], and lack the oldest frame."""
+        pushed = np.empty_like(stacks)
+        pushed.reshape(-1)[:-1] = stacks.reshape(-1)[1:]  # frames are last, so this moves each down by one
+        _shrink(screens, pushed, *self._taps)
+        return pushed
+
+
+def _taps(source: int, target: int) -> tuple[Array, Array]:
+    """For each target pixel, the first source pixel under it, and the shares of that and the next ones."""
+    edges = np.arange(target + 1) * source / target
+    count = int((np.ceil(edges[1:]) - np.floor(edges[:-1])).max())
+    starts = np.minimum(edges[:-1].astype(np.int64), source - count)
+    pixels = starts[:, None] + np.arange(count)
+    overlaps = np.minimum(pixels + 1, edges[1:, None]) - np.maximum(pixels, edges[:-1, None])
+    return starts, (overlaps.clip(0) * target / source).astype(np.float32)
+
+
+@njit(cache=True)
+def _shrink(
+    screens: Array, stacks: Array, tops: Array, row_shares: Array, lefts: Array, shares: Array
+) -> None:
+    size, width, newest = len(tops), screens.shape[2], stacks.shape[3] - 1
+    # Both passes add up whole lines, which vector instructions can do, with a transposition in between.
+    line, across = np.empty(width, np.float32), np.empty((width, size), np.float32)
+    column = np.empty(size, np.float32)
+    for env in range(len(screens)):
+        for y in range(size):
+            line[:] = 0
+            for tap in range(row_shares.shape[1]):
+                source, share = screens[env, tops[y] + tap], row_shares[y, tap]
+                for x in range(width):
+                    line[x] += share * np.float32(source[x])
+            for x in range(width):
+                across[x, y] = line[x]
+        for x in range(size):
+            column[:] = 0.5
+            for tap in range(shares.shape[1]):
+                source_column, share = across[lefts[x] + tap], shares[x, tap]
+                for y in range(size):
+                    column[y] += share * source_column[y]
+            for y in range(size):
+                stacks[env, y, x, newest] = np.uint8(column[y])
