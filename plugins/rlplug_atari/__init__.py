@@ -57,6 +57,17 @@ def rlplug_environments() -> Iterator[EnvironmentPlugin]:
         implementation="rlplug_atari.environment:AtariSource",
         libraries=("ale-py",),
         suits=_is_atari,
-        # A greedy agent can wait for ever in games that need FIRE after each life.
-        defaults={"evaluation": {"period": 250_000, "deterministic": False}},
+        defaults={
+            # A greedy agent can wait for ever in games that need FIRE after each life.
+            "evaluation": {"period": 250_000, "deterministic": False},
+            # For the algorithms that have these keys, whose own defaults suit small tasks.
+            "algorithm": {
+                "lr": 2.5e-4,
+                "learning_starts": 20_000,
+                "target_period": 8000,
+                "exploration_steps": 250_000,
+                "value_min": -10,
+                "value_max": 10,
+            },
+        },
     )

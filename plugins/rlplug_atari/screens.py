@@ -1,4 +1,4 @@
-"""Shrinks and stacks screens. ale-py's own resizing takes half as long as the emulation itself."""
+"""Shrinks and stacks screens. ale-py's own resizing takes up to a third of each step."""
 
 import numpy as np
 from numba import njit

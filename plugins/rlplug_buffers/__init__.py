@@ -25,7 +25,7 @@ class PrioritizedSettings(UniformSettings):
     beta: Fraction = 0.4
     """Exponent of the importance weights at the start."""
     beta_end: Fraction = 1.0
-    """That exponent at `run.horizon`."""
+    """That exponent at `run.horizon` or, in a run with none, after ten times `capacity` steps."""
     epsilon: PositiveFloat = 1e-6
     """Added to each error, so that no transition is left out for good."""
 

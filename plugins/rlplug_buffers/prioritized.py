@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torchrl.data.replay_buffers import Sampler
 
-from rlplug import Array, Schedule, Setup, TrainingError, horizon
-from rlplug_buffers import PrioritizedSettings, UniformSettings, trees
+from rlplug import Array, Schedule, Setup, TrainingError
+from rlplug_buffers import PrioritizedSettings, trees
 from rlplug_buffers.storage import TransitionStorage
 from rlplug_buffers.uniform import UniformBuffer
 
@@ -26,7 +26,10 @@ class PrioritySampler(Sampler):
     def __init__(self, settings: PrioritizedSettings, setup: Setup) -> None:
         super().__init__()
         self.settings, self.largest = settings, 1.0
-        self._beta, self._learners = _beta(settings, setup), setup.team.size
+        self._beta = Schedule(
+            settings.beta, settings.beta_end, setup.recipe.run.horizon or 10 * settings.capacity
+        )
+        self._learners = setup.team.size
 
     @abstractmethod
     def _set(self, slots: Array, priorities: Array) -> None: ...
@@ -120,15 +123,5 @@ class PrioritizedBuffer(UniformBuffer):
         sampler = RankSampler if settings.variant == "rank" else ProportionalSampler
         super().__init__(settings, setup, sampler(settings, setup))
 
-    @classmethod
-    def check_resources(cls, settings: UniformSettings, setup: Setup) -> None:
-        super().check_resources(settings, setup)
-        _beta(settings, setup)
-
     def update_priority(self, index: Tensor, priority: Tensor) -> None:
         self._sampler.update_priority(index, priority)
-
-
-def _beta(settings: Any, setup: Setup) -> Schedule:
-    steps = 0 if settings.beta == settings.beta_end else horizon(setup, "buffer.beta_end")
-    return Schedule(settings.beta, settings.beta_end, steps)

@@ -4,6 +4,8 @@ The main process is worker 0. Within a chunk no worker waits for another; betwee
 so that checkpoints and evaluations see weights that are not half written.
 """
 
+import atexit
+import gc
 import multiprocessing
 import os
 import signal
@@ -126,6 +128,7 @@ def _work(pipe: Any, counts: Any, index: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     warnings.simplefilter("ignore")  # worker 0 shows the same ones
+    atexit.register(gc.freeze)  # a last search for cycles would keep the main process waiting
     import torchrl.collectors  # noqa: F401 - seconds of importing, while the main process does its own
 
     try:

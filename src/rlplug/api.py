@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from rlplug.console import quiet_libraries
 from rlplug.machine import limit_spinning
 from rlplug.recipe.files import Draft
-from rlplug.recipe.validation import RecipeSource, check_processes, read_draft, validate
+from rlplug.recipe.validation import RecipeSource, blame, check_processes, read_draft, validate
 from rlplug.run_folder import require_unused
 
 if TYPE_CHECKING:
@@ -69,7 +69,8 @@ def run_draft(draft: Draft, out: Path | None, quiet: bool) -> Run | None:
         job = prepare(draft)
         from rlplug.training.trainer import train
 
-        return train(job, runner, out, quiet)
+        with blame(draft):
+            return train(job, runner, out, quiet)
 
 
 def load(run: str | os.PathLike[str], checkpoint: Literal["best", "latest"] | None = None) -> "Agent":

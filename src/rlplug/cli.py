@@ -1,5 +1,7 @@
 """The `rlplug` command. Nothing here imports torch before a command needs it."""
 
+import atexit
+import gc
 import json
 import signal
 import sys
@@ -143,6 +145,9 @@ OWN_COMMANDS = list(app.registered_commands)
 
 
 def main() -> None:
+    # Searching torch's million objects for cycles, while importing and on exit, would take seconds.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     with redirect_stdout(sys.stderr):  # a plugin that prints when imported must not spoil --json
         commands = installed().of_kind("command")
     for entry in commands:

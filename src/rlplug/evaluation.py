@@ -14,8 +14,6 @@ from rlplug.machine import usable_cores
 from rlplug.recipe.tables import EvaluationSettings
 from rlplug.setup import private_randomness, seed_globally
 
-MAX_ENVS = 10
-
 
 @dataclass(frozen=True)
 class Score:
@@ -59,7 +57,7 @@ class Evaluator:
         with private_randomness():
             seed_globally(seed)
             if self._env is None:
-                count = min(self.settings.episodes, MAX_ENVS)
+                count = min(self.settings.episodes, self.source.settings.num_envs)
                 self._env = self.source.make(count, cores=usable_cores(), training=False)
             episodes: list[Episode] = []
             cut = 0

@@ -20,8 +20,9 @@ from rlplug.spaces import Spaces
 
 # Below this many weights, overhead outweighs arithmetic, and neither threads nor a GPU gain anything.
 SMALL_NETWORK = 200_000
-# Compiling takes up to a minute and saves at least a third of a millisecond on each update.
+# Compiling takes up to a minute. It saves about 0.3 ms on each update, or 2 ms with images.
 UPDATES_THAT_REPAY_COMPILING = 200_000
+IMAGE_UPDATES_THAT_REPAY_COMPILING = 30_000
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,10 @@ def _compile_mode(setup: Setup, planned_updates: int) -> str:
     mode = run.compile
     if mode == "auto":
         may_end_early = run.target_return is not None or (run.minutes is not None and run.minutes < 10)
-        is_long = planned_updates >= UPDATES_THAT_REPAY_COMPILING and not may_end_early
+        enough = (
+            IMAGE_UPDATES_THAT_REPAY_COMPILING if setup.spaces.has_images else UPDATES_THAT_REPAY_COMPILING
+        )
+        is_long = planned_updates >= enough and not may_end_early
         return "native" if is_long and has_compiler() else "trace"
     if mode == "native" and not has_compiler():
         notice('No C++ compiler was found, so run.compile is "trace".')

@@ -1,5 +1,6 @@
 """Times rlplug's replay buffers beside TorchRL's and SB3's, on vectors, when they are full."""
 
+import logging
 import time
 import warnings
 from statistics import median
@@ -91,6 +92,7 @@ def microseconds(call):
 
 def main():
     torch.set_num_threads(1)
+    logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     print(f"| Buffer | Entries | Add {SEGMENT} steps | Sample {BATCH}, and set any priorities |")
     print("|---|---|---|---|")

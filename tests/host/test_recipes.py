@@ -7,6 +7,7 @@ import rlplug
 from rlplug.job import prepare
 from rlplug.recipe.files import bundled_recipes, parse_assignment
 from rlplug.recipe.validation import read_draft, validate
+from rlplug.registry import installed
 
 CLEAN = (
     '[algorithm]\nname = "a2c"\noptimizer = "rmsprop"\n[env]\nid = "CartPole-v1"\n[run]\nsteps = 1000000\n'
@@ -84,6 +85,7 @@ def test_a_mistake_names_its_source_and_key_and_leaves_no_folder(key, value, exp
             {"run.steps": None, "run.minutes": 1, "algorithm.lr_schedule": "linear"},
             "needs run.steps or run.horizon",
         ),
+        ({"env.kwargs.render_mode": None}, "one that TOML can hold"),
         ({"run.target_return": 1, "evaluation.period": 0}, "no evaluation would ever see"),
         ({"algorithm.name": "a3c", "trainer.devices": 2}, "starts its own workers"),
         ({"algorithm.name": "a3c", "runner.workers": 10**6}, "too many"),
@@ -155,3 +157,13 @@ def test_only_a_long_run_is_compiled_and_only_where_there_is_a_compiler(make_set
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert make_setup(run__steps=10**8).recipe.run.compile == "trace"
     assert make_setup(run__compile="native").recipe.run.compile == "trace"
+
+
+@pytest.mark.parametrize("entry", installed().of_kind("algorithm"), ids=lambda entry: entry.plugin.name)
+def test_a_recipe_needs_only_an_algorithm_an_environment_and_a_limit(entry):
+    tables = {
+        "algorithm": {"name": entry.plugin.name},
+        "env": {"id": "CartPole-v1"},
+        "run": {"minutes": 1e-9},
+    }
+    assert rlplug.run(tables, quiet=True).summary["steps"] > 0

@@ -35,16 +35,16 @@ def derive(
         warnings.simplefilter("ignore")  # deprecations inside torch, which no user can act on
         try:
             module = make_fx(lambda *inputs: tuple(function(list(inputs))))(*map(torch.clone, examples))
+            for buffer, before in saved:
+                if not torch.equal(buffer, before):
+                    buffer.copy_(before)
+            graph, captured = _simplify(module, fold_views=mode == "trace")
+            inputs = [*map(torch.clone, examples), *map(torch.clone, captured)]
+            if mode == "native" and (native := load_native(graph, inputs)) is not None:
+                return lambda inputs: native(inputs + captured)
+            script = _script(graph)
         except RuntimeError as error:
             raise TrainingError(f'Tracing failed: {error}\nrun.compile = "off" does without it.') from error
-        for buffer, before in saved:
-            if not torch.equal(buffer, before):
-                buffer.copy_(before)
-        graph, captured = _simplify(module, fold_views=mode == "trace")
-        inputs = [*map(torch.clone, examples), *map(torch.clone, captured)]
-        if mode == "native" and (native := load_native(graph, inputs)) is not None:
-            return lambda inputs: native(inputs + captured)
-        script = _script(graph)
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             script(*inputs)  # fixes a plan without fusion, so that results equal plain PyTorch's
 

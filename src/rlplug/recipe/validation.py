@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 
+EVALUATION_ENVS = 10
 BYTES_PER_PROCESS = 300_000_000  # with torch and TorchRL imported
 
 
@@ -85,6 +86,10 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
         tables[table] = _settings(draft, table, model, draft.tables.get(table, {}), defaults)
     recipe = Recipe(**tables)
     evaluation_env_settings(recipe, draft)
+    try:
+        recipe.to_toml()
+    except (TypeError, ValueError) as error:  # Python callers can pass any object
+        raise UserError(f"{draft.source}: every value must be one that TOML can hold: {error}") from None
     if recipe.evaluation.period == 0 and recipe.run.target_return is not None:
         with blame(draft, "evaluation.period"):
             raise UserError("is 0, so no evaluation would ever see run.target_return reached")
@@ -108,7 +113,7 @@ def check_processes(recipe: Recipe, draft: Draft) -> None:
 def evaluation_env_settings(recipe: Recipe, draft: Draft) -> Any:
     """The `[env]` table with the changes that `evaluation.env` asks for."""
     changes = {key.lower(): value for key, value in recipe.evaluation.env.items()}
-    given = merged(recipe.env.settings.model_dump(), changes)
+    given = merged(recipe.env.settings.model_dump() | {"num_envs": EVALUATION_ENVS}, changes)
     return _settings(draft, "evaluation.env", recipe.env.entry.plugin.settings, given, {})
 
 

@@ -147,7 +147,7 @@ class Signals(Callback):
 
     def close(self) -> None:
         for number, original in self._originals.items():
-            signal.signal(number, original)
+            signal.signal(number, original or signal.SIG_DFL)  # None if it was set from C
 
     def _handle(self, number: int, frame: Any) -> None:
         if self.training.own_signal and number == signal.SIGINT:

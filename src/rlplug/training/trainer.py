@@ -100,9 +100,8 @@ def _summary(training: Training, status: str, outcome: dict[str, Any]) -> dict[s
     for choice in training.recipe.choices():
         plugin = choice.entry.plugin
         plugins[plugin.kind] = {"name": plugin.name, "package": choice.entry.package}
-        versions |= {choice.entry.package: choice.entry.version} | {
-            name: version(name) for name in plugin.libraries
-        }
+        versions[choice.entry.package] = choice.entry.version
+        versions |= {name: version(name) for name in plugin.libraries}
     return {
         "status": status,
         "steps": training.steps,
