@@ -22,7 +22,7 @@ def limit_spinning() -> None:
 
     OpenMP reads this when torch is first imported. By default its threads spin for milliseconds.
     """
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "500")
 
 
 def keep_freed_memory() -> None:

@@ -15,9 +15,6 @@ from rlplug.recipe.tables import CompileMode
 from rlplug.setup import private_randomness
 from rlplug.spaces import Arrays
 
-# On a batch of images this large, ATen's own kernels act a tenth faster than compiled ones.
-LARGE_BATCH_BYTES = 200_000
-
 
 class Actor:
     """A policy bound to one set of input arrays, which the caller fills before each step.
@@ -26,9 +23,7 @@ class Actor:
     """
 
     def __init__(self, policy: Any, example: Arrays, mode: CompileMode, device: str = "cpu") -> None:
-        is_large = device == "cpu" and sum(array.nbytes for array in example.values()) > LARGE_BATCH_BYTES
-        self.policy = policy
-        self.mode: CompileMode = "trace" if mode == "native" and is_large else mode
+        self.policy, self.mode = policy, mode
         self.batch_size = len(next(iter(example.values())))
         self.arrays: Arrays = {key: value.copy() for key, value in example.items()}
         """The observations, and "is_init", which is true where an episode has just begun."""
