@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -93,3 +94,12 @@ def test_a_clash_stops_only_the_recipes_that_use_the_name(shell):
     done = shell("check a2c")
     assert "a2c is valid" in done.stdout
     assert "rlplug-broken failed to load" in done.stderr
+
+
+def test_the_manuals_plugin_trains(shell):
+    page = Path(__file__).parents[2].joinpath("docs/plugins.md").read_text(encoding="utf-8")
+    hooks, algorithm = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    shell.install("rlplug-cautious", hooks.replace("rlplug_cautious.algorithm", "cautious_algorithm"))
+    (shell.site / "cautious_algorithm.py").write_text(algorithm)
+    shell("run a2c --set algorithm.name=cautious --set run.steps=400 --out run")
+    assert summary()["plugins"]["algorithm"] == {"name": "cautious", "package": "rlplug-cautious"}
