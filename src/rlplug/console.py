@@ -1,11 +1,14 @@
 """Keeps the terminal for what users need to read."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import Any, TextIO
+
+LIBRARY_FILE = re.compile(r"-packages[\\/](lightning|torch|torchrl|tensordict)[\\/]")
 
 
 def notice(message: str) -> None:
@@ -15,8 +18,14 @@ def notice(message: str) -> None:
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
     """Hides what Lightning and torch warn of in their own use. An environment's warnings still show."""
+    show = warnings.showwarning
+
+    def show_others(message: Any, category: Any, filename: str, *details: Any, **more: Any) -> None:
+        if not LIBRARY_FILE.search(filename):
+            show(message, category, filename, *details, **more)
+
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"(lightning|torch|torchrl|tensordict)(\.|$)")
+        warnings.showwarning = show_others  # not a filter, since importing TorchRL puts its own in front
         yield
 
 
