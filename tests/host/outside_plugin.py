@@ -1,5 +1,6 @@
 """A stranger's package: a gradient algorithm, a learner with no gradients, a network and a command."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,9 @@ import torch
 
 import rlplug
 from rlplug_actor_critic import ActorCriticSettings
-from rlplug_actor_critic.algorithm import ActorCritic
+
+with warnings.catch_warnings(record=True):  # importing TorchRL warns on older torch, before any run begins
+    from rlplug_actor_critic.algorithm import ActorCritic
 
 
 class Spy(ActorCritic):
