@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -67,6 +68,31 @@ def register(monkeypatch):
         return spec.id
 
     return add
+
+
+@pytest.fixture
+def gradients():
+    """What one update's gradient is for each parameter, read from the optimiser's first average."""
+
+    def of(learner, batch, objective=0):
+        update = learner.updates[objective]
+        learner.update(batch, objective)
+        flat = update.state.mean / (1 - update.objective.settings.momentum)
+        return [flat.as_strided(it.shape, it.stride(), it.storage_offset()) for it in update.objective.moved]
+
+    return of
+
+
+@pytest.fixture
+def agent_of():
+    """The agent of a learner, as it is now."""
+
+    def make(learner):
+        agent = type(learner.algorithm).make_agent(replace(learner.setup, team=rlplug.Team()))
+        agent.load_state_dict(learner.agent_state())
+        return agent
+
+    return make
 
 
 class Shell:

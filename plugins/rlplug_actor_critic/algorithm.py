@@ -3,15 +3,14 @@
 from typing import Any
 
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl.objectives import A2CLoss
-from torchrl.objectives.value.functional import generalized_advantage_estimate
 
-from rlplug import GradientAlgorithm, Setup, Trunk
-from rlplug.kit import orthogonal
+from rlplug import GradientAlgorithm, Setup
+from rlplug.kit import advantages
 from rlplug_actor_critic import ActorCriticSettings
-from rlplug_actor_critic.heads import make_actor
+from rlplug_actor_critic.heads import make_networks
 
 
 class ActorCriticLoss(A2CLoss):
@@ -34,16 +33,11 @@ class ActorCriticLoss(A2CLoss):
         self.trunks, self.settings = trunks, settings
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
-        batch, after = batch.copy(), batch["next"]
-        batch["advantage"], batch["value_target"] = generalized_advantage_estimate(
-            self.settings.gamma,
-            self.settings.gae_lambda,
-            batch["state_value"],
-            after["state_value"],
-            after["reward"],
-            after["done"],
-            after["terminated"],
+        batch, settings = batch.copy(), self.settings
+        batch["advantage"] = advantages(
+            batch["state_value"], batch["next"], settings.gamma, settings.gae_lambda
         )
+        batch["value_target"] = batch["advantage"] + batch["state_value"]
         return super().forward(self.trunks(batch)).set("value", batch["state_value"].mean())
 
 
@@ -53,12 +47,6 @@ class ActorCritic(GradientAlgorithm):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        settings: ActorCriticSettings = setup.settings
-        shared = setup.spaces.has_images if settings.shared_trunk is None else settings.shared_trunk
-        names = ["features"] if shared else ["actor_features", "critic_features"]
-        trunks = [Trunk(setup, name, keep_activations=True) for name in names]
-        actor = make_actor(trunks[0], setup.spaces, settings.variance)
-        critic = TensorDictModule(orthogonal(nn.Linear(trunks[-1].size, 1), 1.0), names[-1:], ["state_value"])
-        body = TensorDictSequential(*trunks)
-        self.policy = TensorDictSequential(body, actor, critic)
-        self.loss = ActorCriticLoss(body, actor, critic, settings)
+        trunks, actor, critic = make_networks(setup, keep_activations=True)
+        self.policy = TensorDictSequential(trunks, actor, critic)
+        self.loss = ActorCriticLoss(trunks, actor, critic, setup.settings)

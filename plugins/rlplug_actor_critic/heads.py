@@ -1,15 +1,23 @@
-"""The policy's last layer, for each kind of action."""
+"""The actor and the critic, for each kind of action."""
 
+import math
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import InteractionType, ProbabilisticTensorDictModule, TensorDictModuleBase
+from tensordict.nn import (
+    InteractionType,
+    ProbabilisticTensorDictModule,
+    TensorDictModule,
+    TensorDictModuleBase,
+    TensorDictSequential,
+)
 from tensordict.nn import ProbabilisticTensorDictSequential as Sequential
 from torch import Tensor, nn
 
-from rlplug import Spaces, Trunk
+from rlplug import Setup, Spaces, Trunk
 from rlplug.kit import Categorical, Gaussian, mask_scores, orthogonal
+from rlplug_actor_critic import PolicySettings
 
 SMALL_GAIN = 0.01  # the policy starts out close to uniform
 
@@ -29,21 +37,22 @@ class Logits(TensorDictModuleBase):
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         logits = self.linear(data[self.in_keys[0]])
-        if self.valid is None:
-            return data.set("logits", mask_scores(logits, data.get("action_mask", None)))
-        return data.set("logits", mask_scores(logits.unflatten(-1, self.valid.shape), self.valid))
+        if self.valid is not None:
+            logits = logits.unflatten(-1, self.valid.shape)
+        return data.set("logits", mask_scores(logits, data.get("action_mask", self.valid)))
 
 
 class MeanAndScale(TensorDictModuleBase):
-    def __init__(self, trunk: Trunk, spaces: Spaces, variance: str) -> None:
+    def __init__(self, trunk: Trunk, spaces: Spaces, settings: PolicySettings) -> None:
         super().__init__()
         self.in_keys, self.out_keys = [trunk.name], ["loc", "scale"]
         (size,) = spaces.action.shape
         self.mean = orthogonal(nn.Linear(trunk.size, size), SMALL_GAIN)
         self.variance = (
-            orthogonal(nn.Linear(trunk.size, size), SMALL_GAIN) if variance == "softplus" else None
+            orthogonal(nn.Linear(trunk.size, size), SMALL_GAIN) if settings.variance == "softplus" else None
         )
-        self.log_scale = nn.Parameter(torch.zeros(size)) if self.variance is None else None
+        log_scale = torch.full((size,), math.log(settings.initial_std))
+        self.log_scale = nn.Parameter(log_scale) if self.variance is None else None
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         features = data[self.in_keys[0]]
@@ -54,10 +63,20 @@ class MeanAndScale(TensorDictModuleBase):
         return data.set("scale", self.log_scale.exp().expand_as(loc))
 
 
-def make_actor(trunk: Trunk, spaces: Spaces, variance: str) -> Any:
-    """From the trunk's features to an action."""
+def make_networks(setup: Setup, keep_activations: bool = False) -> tuple[Any, Any, Any]:
+    """The trunks, and the actor's and the critic's head on their features."""
+    settings: PolicySettings = setup.settings
+    shared = setup.spaces.has_images if settings.shared_trunk is None else settings.shared_trunk
+    names = ["features"] if shared else ["actor_features", "critic_features"]
+    trunks = [Trunk(setup, name, keep_activations=keep_activations) for name in names]
+    actor = _make_actor(trunks[0], setup.spaces, settings)
+    critic = TensorDictModule(orthogonal(nn.Linear(trunks[-1].size, 1), 1.0), names[-1:], ["state_value"])
+    return TensorDictSequential(*trunks), actor, critic
+
+
+def _make_actor(trunk: Trunk, spaces: Spaces, settings: PolicySettings) -> Any:
     if spaces.action_kind == "continuous":
-        head, distribution, options = MeanAndScale(trunk, spaces, variance), Gaussian, {}
+        head, distribution, options = MeanAndScale(trunk, spaces, settings), Gaussian, {}
     else:
         head, distribution = Logits(trunk, spaces), Categorical  # type: ignore[assignment]
         options = {"joint": spaces.action_kind == "multi-discrete"}
@@ -67,5 +86,7 @@ def make_actor(trunk: Trunk, spaces: Spaces, variance: str) -> Any:
         distribution_class=distribution,
         distribution_kwargs=options,
         default_interaction_type=InteractionType.RANDOM,
+        return_log_prob=True,
+        log_prob_key="action_log_prob",
     )
     return Sequential(head, sampler)

@@ -43,6 +43,8 @@ class AtariSource(EnvironmentSource):
 class AtariEnv(VectorEnv):
     """Clips rewards and ends lives itself: ale-py's options lose the raw score, or restart the game."""
 
+    steps_in_background = True
+
     def __init__(self, source: AtariSource, num_envs: int, cores: int, training: bool) -> None:
         settings, (height, width) = source.settings, source.screen_shape
         ALEInterface.setLoggerMode(LoggerMode.Error)
@@ -79,7 +81,14 @@ class AtariEnv(VectorEnv):
         return {"pixels": self._stacks}
 
     def step_arrays(self, actions: Array) -> Step:
-        screens, rewards, terminated, truncated, info = self.emulators.step(actions)
+        self.send(actions)
+        return self.receive()
+
+    def send(self, actions: Array) -> None:
+        self.emulators.send(actions)
+
+    def receive(self) -> Step:
+        screens, rewards, terminated, truncated, info = self.emulators.recv()
         over, final = terminated | truncated, {}
         for index in over.nonzero()[0].tolist():
             last = self._stacker.push(self._stacks[index, None], info["final_obs"][index])

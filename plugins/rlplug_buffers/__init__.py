@@ -3,9 +3,22 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rlplug import BufferPlugin, Fraction, Settings, hookimpl
+from rlplug import BufferPlugin, Fraction, GradientSettings, Settings, hookimpl
+
+
+class ReplaySettings(GradientSettings):
+    """For the `[algorithm]` table of a `ReplayAlgorithm`."""
+
+    batch_size: PositiveInt = 64
+    """Transitions in one update from the buffer."""
+    steps_per_update: PositiveFloat = 4
+    """Steps that a worker or rank collects for each update from the buffer."""
+    learning_starts: NonNegativeInt = 1000
+    """Steps before the first update from the buffer."""
+    n_step: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Rewards in a target before it bootstraps."""
 
 
 class UniformSettings(Settings):
@@ -44,4 +57,10 @@ def rlplug_buffers() -> Iterator[BufferPlugin]:
         settings=PrioritizedSettings,
         implementation="rlplug_buffers.prioritized:PrioritizedBuffer",
         libraries=("numba",),
+    )
+    yield BufferPlugin(
+        name="sequence",
+        summary="Replays runs of consecutive steps, with what the policy said at each",
+        settings=UniformSettings,
+        implementation="rlplug_buffers.sequence:SequenceBuffer",
     )

@@ -20,6 +20,8 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 def write_ring(ring: Any, first: int, rows: Any) -> None:
     """Writes consecutive rows into an array or a tensor that wraps around."""
     start = first % len(ring)
+    if isinstance(ring, Tensor):
+        rows = torch.as_tensor(rows).to(ring.device, non_blocking=True)
     if start + len(rows) <= len(ring):
         ring[start : start + len(rows)] = rows
     else:
@@ -28,19 +30,25 @@ def write_ring(ring: Any, first: int, rows: Any) -> None:
         write_ring(ring, 0, rows[room:])
 
 
+def _for_writing(ring: Tensor) -> Any:
+    """NumPy writes a few rows in a quarter of torch's time."""
+    return ring.numpy() if ring.is_cpu else ring
+
+
 class PairColumn:
     """Keeps the observations before and after each step. Vectors are too small to be worth sharing."""
 
     def __init__(self, shape: tuple[int, ...], capacity: int, allocate: Allocate) -> None:
         self.before, self.after = (allocate((capacity, *shape), torch.float32) for _ in range(2))
+        self._rings = _for_writing(self.before), _for_writing(self.after)
 
-    def write(self, first: int, before: Tensor, after: Tensor, follows_end: Array) -> None:
+    def write(self, first: int, before: Array, after: Array, follows_end: Array) -> None:
         """Takes observations [environments, time, ...], of which the earliest has number `first`."""
-        write_ring(self.before, first, before.transpose(0, 1).flatten(0, 1))
-        write_ring(self.after, first, after.transpose(0, 1).flatten(0, 1))
+        for ring, rows in zip(self._rings, (before, after), strict=True):
+            write_ring(ring, first, rows.swapaxes(0, 1).reshape(-1, rows.shape[-1]))
 
     def read(self, numbers: Array, is_after: bool, out: Tensor) -> None:
-        slots = torch.from_numpy(numbers % len(self.before)).to(out.device)
+        slots = torch.from_numpy(numbers % len(self.before)).to(out.device, non_blocking=True)
         torch.index_select(self.after if is_after else self.before, 0, slots, out=out)
 
     def state_dict(self, count: int) -> dict[str, Any]:
@@ -64,23 +72,25 @@ class FrameColumn:
         self.ages = np.zeros(len(self.frames), np.uint8)
         """Steps since the episode's first observation, counted no further than `stack`."""
         self.firsts: dict[int, Tensor] = {}
-        self.latest = torch.zeros(stride, *shape, dtype=torch.uint8, device=self.frames.device)
+        self.latest = np.zeros((stride, *shape), np.uint8)
+        self._ring = _for_writing(self.frames)
 
-    def write(self, first: int, before: Tensor, after: Tensor, follows_end: Array) -> None:
-        before, after = before.to(self.frames.device), after.to(self.frames.device)
+    def write(self, first: int, before: Array, after: Array, follows_end: Array) -> None:
+        if first == 0:
+            self.firsts.clear()
         for t in range(before.shape[1]):
             number = first + t * self.stride
             previous = self.ages.take(np.arange(number - self.stride, number), mode="wrap")
             ages = np.minimum(previous + 1, self.stack)
-            for env in follows_end[:, t].nonzero()[0].tolist():
+            for env in follows_end[:, t].nonzero()[0].tolist() if number else range(self.stride):
                 # After a lost life the screens go on as if nothing had ended.
-                if number == 0 or not torch.equal(
-                    before[env, t], after[env, t - 1] if t else self.latest[env]
-                ):
-                    self.firsts[number + env], ages[env] = before[env, t].clone(), 0
+                shown = after[env, t - 1] if t else self.latest[env]
+                if number == 0 or not np.array_equal(before[env, t], shown):
+                    self.firsts[number + env] = torch.tensor(before[env, t], device=self.frames.device)
+                    ages[env] = 0
             write_ring(self.ages, number, ages)
-            write_ring(self.frames, number, after[:, t, ..., -self.depth :])
-        self.latest.copy_(after[:, -1])
+            write_ring(self._ring, number, after[:, t, ..., -self.depth :])
+        self.latest[:] = after[:, -1]
         while self.firsts and (oldest := next(iter(self.firsts))) < number - len(self.frames):
             del self.firsts[oldest]
 
@@ -90,7 +100,11 @@ class FrameColumn:
         if out.device.type == "cpu":
             _interleave(self.frames.numpy(), slots, out.numpy())
         else:
-            out.copy_(self.frames[torch.from_numpy(slots).to(out.device)].movedim(1, 3).flatten(3))
+            out.copy_(
+                self.frames[torch.from_numpy(slots).to(out.device, non_blocking=True)]
+                .movedim(1, 3)
+                .flatten(3)
+            )
         ages = self.ages[numbers % len(self.ages)].astype(np.int64)
         for row in (ages + is_after < self.stack).nonzero()[0].tolist():
             shifted = self.firsts[numbers[row] - ages[row] * self.stride][
@@ -104,14 +118,14 @@ class FrameColumn:
             "frames": frames,
             "ages": torch.tensor(self.ages),
             "firsts": dict(self.firsts),
-            "latest": self.latest.clone(),
+            "latest": torch.tensor(self.latest),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         write_ring(self.frames, 0, state["frames"])
         self.ages[:] = state["ages"].numpy()
         self.firsts = {number: first.to(self.frames.device) for number, first in state["firsts"].items()}
-        self.latest.copy_(state["latest"])
+        self.latest[:] = state["latest"].numpy()
 
 
 @njit(cache=True)

@@ -1,5 +1,6 @@
 """A TorchRL storage that takes segments and gives n-step transitions."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,15 @@ class TransitionStorage(Storage):
 
     A transition spans the algorithm's `n_step` steps, or fewer where its episode or the stored data ends.
     It has "steps_to_next_obs", and under "next" the discounted sum of rewards and the last step's flags.
-    `get` gives the same locked TensorDict for each size, refilled.
+    `get` gives the same locked TensorDict for each shape of index, refilled. With `keeps_all` it also has
+    the other keys of a segment: "is_init", recurrent state and what the policy stored.
     """
 
-    def __init__(self, settings: UniformSettings, setup: Setup) -> None:
+    def __init__(self, settings: UniformSettings, setup: Setup, keeps_all: bool = False) -> None:
         super().__init__(settings.capacity)
         spaces, capacity = setup.spaces, settings.capacity
         self.spaces, self.stride = spaces, setup.recipe.env.settings.num_envs
+        self._keeps_all = keeps_all
         self.total = 0
         """How many transitions have ever been added."""
         self._window = np.arange(getattr(setup.settings, "n_step", 1))
@@ -43,28 +46,55 @@ class TransitionStorage(Storage):
             ("next", "terminated"): np.zeros((capacity, 1), bool),
             ("next", "done"): np.zeros((capacity, 1), bool),
         }
-        self._outputs: dict[int, tuple[TensorDictBase, dict[Any, Any]]] = {}
+        self._after = ["terminated", "done"]
+        if spaces.masked:
+            self._after.append("action_mask")
+            for key in ("action_mask", ("next", "action_mask")):
+                self._fields[key] = np.zeros((capacity, *spaces.fields["action_mask"].shape), bool)
+        self._before = [key for key in self._fields if isinstance(key, str)]
+        self._sources: tuple[TensorDictBase, dict[Any, Any]] | None = None
+        self._outputs: dict[tuple[int, ...], tuple[TensorDictBase, dict[Any, Any]]] = {}
 
     def __len__(self) -> int:
         return min(self.total, self.max_size)
 
     def append(self, segment: TensorDictBase) -> Array:
         """Takes a collector's batch [environments, time] that continues the last. Returns its slots."""
-        follows_end = segment["is_init"].numpy(force=True)[..., 0]
-        if self.total == 0:
-            follows_end = follows_end | (np.arange(segment.shape[1]) == 0)
+        arrays = self._arrays(segment)
+        follows_end = arrays["is_init"][..., 0]
+        if self.total and follows_end[:, 0].any():
+            # An episode that was given up is cut there, so that no window reaches into the next.
+            previous = np.arange(self.total - self.stride, self.total)[-self.max_size :]
+            self._fields["next", "done"][previous % self.max_size, 0] |= follows_end[-self.max_size :, 0]
         for key, column in self._columns.items():
-            column.write(self.total, segment[key], segment["next", key], follows_end)
+            column.write(self.total, arrays[key], arrays["next", key], follows_end)
         for key, ring in self._fields.items():
-            write_ring(
-                ring, self.total, segment[key].numpy(force=True).swapaxes(0, 1).reshape(-1, *ring.shape[1:])
-            )
+            write_ring(ring, self.total, arrays[key].swapaxes(0, 1).reshape(-1, *ring.shape[1:]))
         first, self.total = self.total, self.total + follows_end.size
         return np.arange(max(first, self.total - self.max_size), self.total) % self.max_size
 
+    def _arrays(self, segment: TensorDictBase) -> dict[Any, Any]:
+        """A locked segment in main memory is refilled in place, and need not be searched again."""
+        if self._sources is not None and self._sources[0] is segment:
+            return self._sources[1]
+        tensors = dict(segment.items(True, True))
+        arrays = {key: tensor.numpy(force=True) for key, tensor in tensors.items()}
+        if self._keeps_all:
+            self._add_fields({key: it[0] for key, it in arrays.items() if isinstance(key, str)})
+        if segment.is_locked and all(tensor.is_cpu for tensor in tensors.values()):
+            self._sources = segment, arrays
+        return arrays
+
+    def _add_fields(self, examples: dict[str, Array]) -> None:
+        for key, rows in examples.items():
+            if key not in self._fields and key not in self._columns:
+                self._fields[key] = np.zeros((self.max_size, *rows.shape[1:]), rows.dtype)
+                self._before.append(key)
+
     def get(self, index: Any) -> TensorDictBase:
-        slots = np.asarray(index).reshape(-1)
-        batch, out = self._outputs.get(len(slots)) or self._make_output(len(slots))
+        index = np.atleast_1d(index)
+        slots = index.reshape(-1)
+        batch, out = self._outputs.get(index.shape) or self._make_output(index.shape)
         newest = self.total - 1
         first = last = newest - (newest - slots) % self.max_size
         rewards, last_slots = self._fields["next", "reward"], slots
@@ -82,16 +112,18 @@ class TransitionStorage(Storage):
             out["steps_to_next_obs"][:, 0] = further + 1
             last = first + further * self.stride
             last_slots = last % self.max_size
-        self._fields["action"].take(slots, 0, out["action"])
-        for key in (("next", "terminated"), ("next", "done")):
-            self._fields[key].take(last_slots, 0, out[key])
+        for key in self._before:
+            self._fields[key].take(slots, 0, out[key])
+        for key in self._after:
+            self._fields["next", key].take(last_slots, 0, out["next", key])
         out["index"][:] = slots
         for name, column in self._columns.items():
             column.read(first, False, out[name])
             column.read(last, True, out["next", name])
         return batch
 
-    def _make_output(self, size: int) -> tuple[TensorDictBase, dict[Any, Any]]:
+    def _make_output(self, shape: tuple[int, ...]) -> tuple[TensorDictBase, dict[Any, Any]]:
+        size = prod(shape)
         arrays = {key: np.zeros((size, *ring.shape[1:]), ring.dtype) for key, ring in self._fields.items()}
         arrays["steps_to_next_obs"] = np.ones((size, 1), np.float32)
         arrays["index"] = np.zeros(size, np.int64)
@@ -101,11 +133,10 @@ class TransitionStorage(Storage):
             for name, field in self.spaces.observations.items()
             for key in (name, ("next", name))
         }
-        batch = TensorDict(
-            {key: torch.from_numpy(array) for key, array in arrays.items()} | observations, [size]
-        )
-        self._outputs[size] = batch.lock_(), arrays | observations
-        return self._outputs[size]
+        tensors = {key: torch.from_numpy(array) for key, array in arrays.items()} | observations
+        batch = TensorDict({key: tensor.unflatten(0, shape) for key, tensor in tensors.items()}, shape)
+        self._outputs[shape] = batch.lock_(), arrays | observations
+        return self._outputs[shape]
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         raise TypeError("Transitions share frames, so they can only be appended, in whole segments")
@@ -116,14 +147,16 @@ class TransitionStorage(Storage):
     def state_dict(self) -> dict[str, Any]:
         return {
             "total": self.total,
-            "fields": [torch.tensor(ring[: len(self)]) for ring in self._fields.values()],
+            "fields": {key: torch.tensor(ring[: len(self)]) for key, ring in self._fields.items()},
             "columns": {key: column.state_dict(self.total) for key, column in self._columns.items()},
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.total = state_dict["total"]
-        for ring, saved in zip(self._fields.values(), state_dict["fields"], strict=True):
-            write_ring(ring, 0, saved.numpy())
+        fields = {key: saved.numpy() for key, saved in state_dict["fields"].items()}
+        self._add_fields(fields)
+        for key, saved in fields.items():
+            write_ring(self._fields[key], 0, saved)
         for key, column in self._columns.items():
             column.load_state_dict(state_dict["columns"][key])
 

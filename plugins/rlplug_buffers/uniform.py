@@ -20,8 +20,10 @@ class UniformBuffer(ReplayBuffer):
     BOOKKEEPING_BYTES = 7
     """For each transition, besides its observations and its action."""
 
-    def __init__(self, settings: UniformSettings, setup: Setup, sampler: Any = None) -> None:
-        self.transitions = TransitionStorage(settings, setup)
+    def __init__(
+        self, settings: UniformSettings, setup: Setup, sampler: Any = None, keeps_all: bool = False
+    ) -> None:
+        self.transitions = TransitionStorage(settings, setup, keeps_all)
         super().__init__(
             storage=self.transitions, sampler=sampler or RandomSampler(), collate_fn=lambda batch: batch
         )

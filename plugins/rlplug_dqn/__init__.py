@@ -9,31 +9,24 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    create_model,
     model_validator,
 )
 
-from rlplug import AlgorithmPlugin, Fraction, GradientSettings, hookimpl
+from rlplug import AlgorithmPlugin, Fraction, hookimpl
+from rlplug_buffers import ReplaySettings
+
+Window = Annotated[int, Field(ge=1, le=1000)]
+Epsilons = Fraction | Annotated[list[Fraction], Field(min_length=1)]
 
 
-class DqnSettings(GradientSettings):
+class DqnSettings(ReplaySettings):
     segment_steps: PositiveInt = 4
-    """Steps that each environment takes between two rounds of learning."""
     max_grad_norm: NonNegativeFloat = 10
-    """Longer gradients are scaled down to this norm; 0 for no limit."""
 
     replay: bool = True
-    """Learn from the buffer. Without it, learn once from each new segment."""
-    batch_size: PositiveInt = 64
-    """Transitions in one update from the buffer."""
-    steps_per_update: PositiveFloat = 4
-    """Steps that a worker or rank collects for each update from the buffer."""
-    learning_starts: NonNegativeInt = 1000
-    """Steps before the first update from the buffer."""
+    """Learn from the buffer. Without it, learn once from each new segment, where targets also end."""
     target_period: NonNegativeInt = 500
     """Steps between copies to the target network; 0 for no target network."""
-    n_step: Annotated[int, Field(ge=1, le=1000)] = 1
-    """Rewards in a target before it bootstraps. Without replay, targets also end with their segment."""
     double: bool = False
     """The online network picks the next action, and the target network values it."""
     loss: Literal["huber", "squared"] = "huber"
@@ -68,7 +61,7 @@ class DqnSettings(GradientSettings):
     """Steps over which epsilon, or the temperature, falls to its end."""
     epsilon_start: Fraction = 1
     """Chance of a random action at the start."""
-    epsilon_end: Fraction | Annotated[list[Fraction], Field(min_length=1)] = 0.05
+    epsilon_end: Epsilons = 0.05
     """That chance at the end. The entries of a list are dealt to the workers in turn."""
     temperature_start: PositiveFloat = 1
     """Boltzmann's temperature at the start."""
@@ -90,41 +83,28 @@ class DqnSettings(GradientSettings):
         return self
 
 
-def _changed(key: str, default: Any) -> Any:
-    """A field of `DqnSettings`, with its limits and its help, and another default."""
-    field = DqnSettings.model_fields[key]
-    return Annotated[field.annotation, *field.metadata, Field(description=field.description)], default
+class RainbowSettings(DqnSettings):
+    n_step: Window = 3
+    double: bool = True
+    dueling: bool = True
+    stream_hidden: list[PositiveInt] = Field(default_factory=lambda: [64])
+    noise: NonNegativeFloat = 0.5
+    atoms: PositiveInt = 51
+    value_min: float = -100.0
+    value_max: float = 100.0
+    epsilon_start: Fraction = 0.0
+    epsilon_end: Epsilons = 0.0
+    evaluation_epsilon: Fraction = 0.0
 
 
-def _variant(name: str, **defaults: Any) -> type[DqnSettings]:
-    fields: dict[str, Any] = {key: _changed(key, default) for key, default in defaults.items()}
-    return create_model(name, __base__=DqnSettings, __module__=__name__, **fields)
-
-
-RainbowSettings = _variant(
-    "RainbowSettings",
-    n_step=3,
-    double=True,
-    dueling=True,
-    stream_hidden=[64],
-    noise=0.5,
-    atoms=51,
-    value_min=-100.0,
-    value_max=100.0,
-    epsilon_start=0.0,
-    epsilon_end=0.0,
-    evaluation_epsilon=0.0,
-)
-AsyncQSettings = _variant(
-    "AsyncQSettings",
-    replay=False,
-    segment_steps=5,
-    n_step=5,
-    target_period=2000,
-    exploration_steps=100_000,
+class AsyncQSettings(DqnSettings):
+    replay: bool = False
+    segment_steps: PositiveInt = 5
+    n_step: Window = 5
+    target_period: NonNegativeInt = 2000
+    exploration_steps: NonNegativeInt = 100_000
     # In the shares of Mnih et al. (2016): 0.4, 0.3 and 0.3.
-    epsilon_end=[0.1, 0.01, 0.5] * 3 + [0.1],
-)
+    epsilon_end: Epsilons = Field(default_factory=lambda: [0.1, 0.01, 0.5] * 3 + [0.1])
 
 
 @hookimpl
@@ -151,6 +131,6 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
             summary=summary,
             settings=settings,
             implementation="rlplug_dqn.algorithm:Dqn",
-            actions=("discrete",),
+            actions=("discrete", "multi-discrete"),
             defaults={"network": {"activation": "relu"}, **defaults},
         )

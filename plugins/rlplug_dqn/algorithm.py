@@ -6,8 +6,10 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 
-from rlplug import GradientAlgorithm, GradientLearner, Setup, Trunk, UserError
+from rlplug import GradientLearner, Setup, Trunk, UserError
+from rlplug.kit import JointActions
 from rlplug_buffers import UniformSettings
+from rlplug_buffers.replay import ReplayAlgorithm
 from rlplug_buffers.storage import TransitionStorage
 from rlplug_dqn import DqnSettings
 from rlplug_dqn.exploration import Explorer
@@ -17,7 +19,7 @@ from rlplug_dqn.pop_art import PopArt
 from rlplug_dqn.probe import Probe
 
 
-class Dqn(GradientAlgorithm):
+class Dqn(ReplayAlgorithm):
     traceable = True
     settings: DqnSettings
     target_copies: torch.Tensor
@@ -26,9 +28,10 @@ class Dqn(GradientAlgorithm):
         super().__init__(setup)
         settings, trunk = self.settings, Trunk(setup)
         _refuse_what_cannot_work(setup, trunk)
-        network = TensorDictSequential(trunk, QHead(trunk.size, setup.spaces.action_counts[0], settings))
+        joint = JointActions(setup.spaces)
+        network = TensorDictSequential(trunk, QHead(trunk.size, joint, settings))
         self.pop_art = PopArt(settings.pop_art_rate) if settings.pop_art_rate else None
-        self.explorer = Explorer(settings, setup.team.index, self.pop_art)
+        self.explorer = Explorer(settings, setup.team.index, joint, self.pop_art)
         self.policy = TensorDictSequential(network, self.explorer)
         self.loss = (DistributionalQLoss if settings.atoms > 1 else QLoss)(network, settings, self.pop_art)
         self.probe = Probe(setup.spaces)
@@ -43,21 +46,18 @@ class Dqn(GradientAlgorithm):
 
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:
-        settings, segments = setup.settings, super().planned_updates(setup)
+        settings, updates = setup.settings, super().planned_updates(setup)
         segment = setup.recipe.env.settings.num_envs * settings.segment_steps
-        return int(segments * segment / settings.steps_per_update) if settings.replay else segments
+        return updates if settings.replay else int(updates * settings.steps_per_update / segment)
 
     def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         settings = self.settings
         if settings.reward_clip:
             batch["next", "reward"].clamp_(-settings.reward_clip, settings.reward_clip)
-        if not settings.replay:
-            self._update(self._segment.get(self._segment.append(batch)), learner)
+        if settings.replay:
+            super().learn(batch, learner)
         else:
-            learner.buffer.extend(batch)
-            for _ in range(self._updates_due(learner, batch.numel())):
-                sample = learner.buffer.sample(settings.batch_size)
-                learner.buffer.update_priority(sample["index"], self._update(sample, learner))
+            self.learn_from(self._segment.get(self._segment.append(batch)), learner)
         if settings.target_period and learner.steps // settings.target_period > self.target_copies.item():
             self.target_copies.fill_(learner.steps // settings.target_period)
             self.loss.copy_to_target()
@@ -69,14 +69,8 @@ class Dqn(GradientAlgorithm):
         size = self.setup.recipe.env.settings.num_envs * self.settings.segment_steps
         return TransitionStorage(UniformSettings(capacity=size), self.setup)
 
-    def _updates_due(self, learner: GradientLearner, new_steps: int) -> int:
-        if learner.steps <= self.settings.learning_starts:
-            return 0
-        period = self.settings.steps_per_update
-        return int(learner.own_steps // period - (learner.own_steps - new_steps) // period)
-
-    def _update(self, transitions: TensorDictBase, learner: GradientLearner) -> torch.Tensor:
-        results = learner.update(transitions)
+    def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> torch.Tensor:
+        results = learner.update(sample)
         if self.pop_art is not None:
             networks = [self.loss.value_network_params]
             networks += [self.loss.target_value_network_params] if self.settings.target_period else []

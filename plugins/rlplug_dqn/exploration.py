@@ -1,10 +1,11 @@
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
 
 from rlplug import Schedule
-from rlplug.kit import Categorical, mask_scores
+from rlplug.kit import Categorical, JointActions, mask_scores
 from rlplug_dqn import DqnSettings
 from rlplug_dqn.pop_art import PopArt
 
@@ -12,10 +13,12 @@ from rlplug_dqn.pop_art import PopArt
 class Explorer(TensorDictModuleBase):
     """Varies the greedy action, and writes the state's value in the units of the rewards."""
 
-    def __init__(self, settings: DqnSettings, worker: int, pop_art: PopArt | None) -> None:
+    def __init__(
+        self, settings: DqnSettings, worker: int, joint: JointActions, pop_art: PopArt | None
+    ) -> None:
         super().__init__()
         self.in_keys, self.out_keys = ["action_value", "action", "state_value"], ["action", "state_value"]
-        self.settings, self.pop_art = settings, pop_art
+        self.settings, self.joint, self.pop_art = settings, joint, pop_art
         ends = settings.epsilon_end if isinstance(settings.epsilon_end, list) else [settings.epsilon_end]
         self.is_boltzmann = settings.exploration == "boltzmann"
         if self.is_boltzmann:
@@ -31,11 +34,15 @@ class Explorer(TensorDictModuleBase):
         values = data["action_value"]
         if self.pop_art is not None:
             values, data["state_value"] = self.pop_art(values), self.pop_art(data["state_value"])
+        return data.set("action", self.joint.action(self._choose(values, data)))
+
+    def _choose(self, values: Tensor, data: TensorDictBase) -> Tensor:
         if exploration_type() != ExplorationType.RANDOM:
-            return data
+            return data["action"]
         if self.is_boltzmann and self.training:
-            return data.set("action", Categorical(values / self.level.value).sample())
+            return Categorical(values / self.level.value).sample()
         epsilon = self.level.value if self.training else self.settings.evaluation_epsilon
-        any_action = mask_scores(torch.rand_like(values), data.get("action_mask", None)).argmax(-1)
+        allowed = self.joint.mask(data.get("action_mask", None))
+        any_action = mask_scores(torch.rand_like(values), allowed).argmax(-1)
         explores = torch.rand(any_action.shape, device=values.device) < epsilon
-        return data.set("action", torch.where(explores, any_action, data["action"]))
+        return torch.where(explores, any_action, data["action"])

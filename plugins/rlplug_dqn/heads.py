@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from rlplug.kit import mask_scores
+from rlplug.kit import JointActions, mask_scores
 from rlplug_dqn import DqnSettings
 
 
@@ -38,11 +38,11 @@ class QHead(TensorDictModuleBase):
 
     support: Tensor
 
-    def __init__(self, size: int, actions: int, settings: DqnSettings) -> None:
+    def __init__(self, size: int, joint: JointActions, settings: DqnSettings) -> None:
         super().__init__()
         self.in_keys = ["features"]
         self.out_keys = ["action_value", "action", "state_value"] + ["log_probs"] * (settings.atoms > 1)
-        self.settings = settings
+        self.settings, self.joint, actions = settings, joint, joint.count
         self.advantage = _stream([size, *settings.stream_hidden, actions * settings.atoms], settings.noise)
         self.value = (
             _stream([size, *settings.stream_hidden, settings.atoms], settings.noise)
@@ -67,7 +67,7 @@ class QHead(TensorDictModuleBase):
             values = data["log_probs"].exp() @ self.support
         else:
             values = outputs.squeeze(-1)
-        data["action_value"] = values = mask_scores(values, data.get("action_mask", None))
+        data["action_value"] = values = mask_scores(values, self.joint.mask(data.get("action_mask", None)))
         data["state_value"] = values.amax(-1, keepdim=True)
         return data.set("action", values.argmax(-1))
 

@@ -38,7 +38,7 @@ class QLoss(DQNLoss):
         self._has_update_associated["value_network"] = True  # by `copy_to_target`
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
-        batch = batch.copy()
+        batch = self._numbered(batch)
         if self.pop_art is not None:
             batch["next", "reward"] = self.pop_art.reward(batch["next", "reward"], self._discount(batch))
         losses = super().forward(batch)["loss"]
@@ -50,6 +50,9 @@ class QLoss(DQNLoss):
         """Buffers are copied too, which TorchRL's `HardUpdate` leaves out."""
         for key, source in self.value_network_params.items(True, True):
             self.target_value_network_params[key].copy_(source)
+
+    def _numbered(self, batch: TensorDictBase) -> TensorDictBase:
+        return batch.copy().set("action", self.value_network[-1].joint.number(batch["action"]))
 
     def _discount(self, batch: TensorDictBase) -> Tensor:
         return self.settings.gamma ** batch["steps_to_next_obs"] * ~batch["next", "terminated"]
@@ -67,6 +70,7 @@ class DistributionalQLoss(QLoss):
     """
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        batch = self._numbered(batch)
         with torch.no_grad():
             with self.target_value_network_params.to_module(self.value_network, preserve_module_state=False):
                 after = self.value_network(batch["next"].copy())

@@ -1,20 +1,37 @@
-"""Any environment that Gymnasium can make."""
+"""Any environment written for Gymnasium or TorchRL."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
 from rlplug import EnvironmentPlugin, EnvironmentSettings, hookimpl
 
 
 class GymnasiumSettings(EnvironmentSettings):
     id: str
-    """A registered id, or "my_module:MyEnv-v0" to import the module first, also from the current folder."""
+    """A registered id; "my_module:MyEnv-v0" to import the module first, also from the current folder; or
+    "my_module:MyEnv" for a class or function that makes the environment."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the environment."""
     max_episode_steps: PositiveInt | None = None
     """A time limit in place of the registered one."""
+    wrappers: list[str | dict[str, Any]] = Field(default_factory=list)
+    """Innermost first: a name in `gymnasium.wrappers`, a "my_module:MyWrapper", or a table with such a
+    `name` and the wrapper's arguments."""
+    action_masks: bool = True
+    """Obey a mask in info["action_mask"], in the observation's "action_mask" or from `action_masks()`."""
+    log_info: list[str] = Field(default_factory=lambda: ["is_success"])
+    """Keys of `info` whose values at the end of an episode are logged."""
+    subprocess: bool = False
+    """Give each copy a process of its own. It pays when a step takes over a millisecond."""
+
+    @field_validator("wrappers")
+    @classmethod
+    def _each_is_named(cls, wrappers: list[Any]) -> list[Any]:
+        if any(isinstance(it, dict) and not isinstance(it.get("name"), str) for it in wrappers):
+            raise ValueError('each table needs a name, as in { name = "ClipReward", max_reward = 1 }')
+        return wrappers
 
 
 def _any_id(env_id: str) -> int:
@@ -25,7 +42,7 @@ def _any_id(env_id: str) -> int:
 def rlplug_environments() -> Iterator[EnvironmentPlugin]:
     yield EnvironmentPlugin(
         name="gymnasium",
-        summary="Any Gymnasium environment",
+        summary="Any Gymnasium environment, or a TorchRL one",
         settings=GymnasiumSettings,
         implementation="rlplug_gymnasium.environment:GymnasiumSource",
         suits=_any_id,

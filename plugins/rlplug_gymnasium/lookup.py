@@ -1,8 +1,12 @@
-"""From an id to its registration, with advice where that fails."""
+"""From names to environments and wrappers, with advice where that fails."""
 
 import sys
+from collections.abc import Callable
+from functools import reduce
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -12,13 +16,22 @@ from rlplug import UserError, suggest
 EXTRAS = ("box2d", "mujoco")
 
 
-def find_spec(env_id: str) -> EnvSpec:
+def find_environment(env_id: str) -> EnvSpec | Callable[..., Any]:
+    """A registration, or the class or function that the id names."""
     module, _, name = env_id.strip().rpartition(":")
-    if module:
-        _import(module)
+    imported = _import(module) if module else None
     registry = gymnasium.registry
     if name in registry:
         return registry[name]
+    if callable(
+        function := reduce(lambda owner, part: getattr(owner, part, None), name.split("."), imported)
+    ):
+        return function
+    if module in ("__main__", "functools") or "<" in name:
+        raise UserError(
+            f"{env_id} was a function in a script or notebook, and cannot be imported. "
+            "Pass it as `env=` to `rlplug.run` or `rlplug.evaluate`."
+        )
     alike = [spec for spec in registry.values() if spec.id.lower() == name.lower()]
     if len(alike) == 1:
         return alike[0]
@@ -27,18 +40,39 @@ def find_spec(env_id: str) -> EnvSpec:
     if versions:
         advice = f"Did you mean {max(versions, key=lambda spec: spec.version or 0).id!r}?"
     else:
-        advice = suggest(name, registry) or 'For one of your own, write "my_module:MyEnv-v0".'
+        own = [key for key, value in vars(imported).items() if callable(value)] if imported else []
+        advice = suggest(name, [*own, *registry]) or 'For one of your own, write "my_module:MyEnv".'
     raise UserError(f"Gymnasium has no environment {name!r}. {advice}")
 
 
-def _import(module: str) -> None:
+def find_wrapper(name: str) -> Callable[..., Any]:
+    module, _, attribute = name.strip().rpartition(":")
+    try:
+        owner = _import(module or "gymnasium.wrappers")
+    except UserError as error:
+        raise UserError(str(error), "env.wrappers") from error
+    known = {key.lower(): key for key in getattr(owner, "__all__", vars(owner))}
+    wrapper = getattr(owner, attribute if module else known.get(attribute.lower(), attribute), None)
+    if not callable(wrapper):
+        advice = suggest(attribute, known.values(), listed=0)
+        raise UserError(f"{owner.__name__} has no wrapper {attribute!r}. {advice}", "env.wrappers")
+    if wrapper in (gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward):
+        raise UserError(
+            f"{attribute} keeps its statistics in each copy, so a saved agent would lack them and scores "
+            "would be wrong. Set network.normalize or algorithm.normalize_rewards.",
+            "env.wrappers",
+        )
+    return wrapper
+
+
+def _import(module: str) -> ModuleType:
     # Last on the path, so that a stray file in this folder cannot take the place of a library.
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.append(folder)
     if not all(part.isidentifier() for part in module.replace("-", "_").split(".")):
         raise UserError(f'{module!r} is not the name of a module. Write "my_module:MyEnv-v0".')
     try:
-        import_module(module)
+        return import_module(module)
     except ModuleNotFoundError as error:
         advice = " Leave out the .py." if module.endswith(".py") else ""
         raise UserError(
@@ -46,8 +80,8 @@ def _import(module: str) -> None:
         ) from error
 
 
-def missing_dependency(spec: EnvSpec, error: Exception) -> UserError:
+def missing_dependency(env_id: str, origin: Any, error: Exception) -> UserError:
     for extra in EXTRAS:
-        if str(spec.entry_point).startswith(f"gymnasium.envs.{extra}."):
-            return UserError(f'{spec.id} needs the {extra} extra. Run: pip install "gymnasium[{extra}]"')
-    return UserError(f"{spec.id} needs a package that is not installed: {error}")
+        if str(getattr(origin, "entry_point", "")).startswith(f"gymnasium.envs.{extra}."):
+            return UserError(f'{env_id} needs the {extra} extra. Run: pip install "gymnasium[{extra}]"')
+    return UserError(f"{env_id} needs a package that is not installed: {error}")

@@ -19,6 +19,8 @@ class MlpSettings(NetworkSettings):
     """Units in each layer. With none, the algorithm's heads are linear in the observation."""
     activation: Literal["tanh", "relu"] = "tanh"
     """After each layer."""
+    init: Literal["orthogonal", "uniform"] = "orthogonal"
+    """How weights start. "uniform" is torch's own way, which is smaller."""
 
 
 class NatureSettings(NetworkSettings):
@@ -30,9 +32,7 @@ class NatureSettings(NetworkSettings):
 
 class A3cSettings(NatureSettings):
     convolutions: list[Convolution] = Field(default_factory=lambda: [(16, 8, 4), (32, 4, 2)])
-    """Filters, kernel size and stride of each layer."""
     hidden: list[Width] = Field(default_factory=lambda: [256])
-    """Units in each layer after the convolutions."""
 
 
 def _for_vectors(spaces: "Spaces") -> int:

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from math import prod
 
@@ -16,7 +17,8 @@ class Mlp(Network):
     def __init__(self, settings: MlpSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
         sizes = [sum(prod(field.shape) for field in spaces.observations.values()), *settings.hidden]
-        self.layers = _dense(sizes, nn.Tanh if settings.activation == "tanh" else nn.ReLU)
+        activation = nn.Tanh if settings.activation == "tanh" else partial(nn.ReLU, inplace=True)
+        self.layers = _dense(sizes, activation, is_orthogonal=settings.init == "orthogonal")
         self.size = sizes[-1]
 
     def forward(self, observations: dict[str, Tensor]) -> Tensor:
@@ -67,11 +69,15 @@ def _tower(shape: tuple[int, ...], convolutions: list[Convolution]) -> tuple[nn.
 
 
 def _dense(
-    sizes: list[int], activation: Callable[[], nn.Module], linear: type[nn.Linear] = nn.Linear
+    sizes: list[int],
+    activation: Callable[[], nn.Module],
+    linear: type[nn.Linear] = nn.Linear,
+    is_orthogonal: bool = True,
 ) -> nn.Module:
     layers = nn.Sequential()
     for inputs, outputs in pairwise(sizes):
-        layers.extend([orthogonal(linear(inputs, outputs)), activation()])
+        layer = linear(inputs, outputs)
+        layers.extend([orthogonal(layer) if is_orthogonal else layer, activation()])
     return layers
 
 
@@ -79,7 +85,7 @@ class Conv(nn.Conv2d):
     """For one image, a plain matrix product takes less time than oneDNN spends on preparing."""
 
     def forward(self, images: Tensor) -> Tensor:
-        if len(images) > 1:
+        if len(images) > 1 or not images.is_cpu:
             return super().forward(images)
         size, stride = self.kernel_size[0], self.stride[0]
         patches = images.unfold(2, size, stride).unfold(3, size, stride).movedim(1, -1).flatten(3)
@@ -90,7 +96,7 @@ class WideLinear(nn.Linear):
     """With the weights on the left, MKL multiplies 16 to 100 rows by a large matrix up to a third faster."""
 
     def forward(self, features: Tensor) -> Tensor:
-        if not 16 <= len(features) <= 100:
+        if not (16 <= len(features) <= 100 and features.is_cpu):
             return super().forward(features)
         return torch.addmm(self.bias[:, None], self.weight, features.T).T.contiguous()
 

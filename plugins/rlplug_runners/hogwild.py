@@ -8,19 +8,16 @@ import atexit
 import gc
 import multiprocessing
 import os
-import signal
 import sys
-import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from multiprocessing.connection import wait
 from typing import Any
 
 import cloudpickle
 
-from rlplug import Learner, Report, Runner, Team, TrainingError, main_module
+from rlplug import Learner, Report, Runner, Team, TrainingError, follow_parent, main_module
 from rlplug_runners import HogwildSettings
 
 EXIT_SECONDS = 5
@@ -52,7 +49,8 @@ class HogwildRunner(Runner):
 
     def start(self, make_learner: Callable[[Team], Learner], rank: Team) -> None:
         self._started = True
-        self._send((list(sys.path), cloudpickle.dumps(make_learner)))
+        if self._workers:
+            self._send((list(sys.path), cloudpickle.dumps(make_learner)))
         with _own_core(0, len(self._counts)):
             self.learner = make_learner(Team(0, len(self._counts)))
         self._send(self.learner.share(None))
@@ -123,10 +121,7 @@ def _learn_until(learner: Learner, counts: Any, index: int, until: int) -> Repor
 
 
 def _work(pipe: Any, counts: Any, index: int) -> None:
-    # A terminal or a scheduler signals every process; the main one saves the run and then ends this one.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    follow_parent()
     warnings.simplefilter("ignore")  # worker 0 shows the same ones
     atexit.register(gc.freeze)  # a last search for cycles would keep the main process waiting
     import torchrl.collectors  # noqa: F401 - seconds of importing, while the main process does its own
@@ -142,10 +137,3 @@ def _work(pipe: Any, counts: Any, index: int) -> None:
     except Exception:
         with suppress(OSError):  # a closed pipe is the order to exit
             pipe.send(traceback.format_exc())
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    wait([parent.sentinel])
-    os._exit(1)

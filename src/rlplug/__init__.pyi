@@ -1,9 +1,9 @@
 from .agent import Agent as Agent
 from .api import Run as Run
+from .api import evaluate as evaluate
 from .api import load as load
 from .api import run as run
 from .environment import EnvironmentSource as EnvironmentSource
-from .environment import Step as Step
 from .environment import VectorEnv as VectorEnv
 from .errors import Stopped as Stopped
 from .errors import TrainingError as TrainingError
@@ -13,16 +13,18 @@ from .gradient.algorithm import GradientAlgorithm as GradientAlgorithm
 from .gradient.learner import GradientLearner as GradientLearner
 from .gradient.network import KeptReLU as KeptReLU
 from .gradient.network import Network as Network
+from .gradient.network import Preprocessor as Preprocessor
 from .gradient.network import Trunk as Trunk
+from .gradient.objective import Objective as Objective
 from .gradient.schedule import Schedule as Schedule
 from .gradient.schedule import horizon as horizon
-from .gradient.update import Objective as Objective
 from .learner import Algorithm as Algorithm
 from .learner import Episode as Episode
 from .learner import Learner as Learner
 from .learner import Report as Report
 from .learner import Runner as Runner
 from .learner import Team as Team
+from .machine import follow_parent as follow_parent
 from .machine import main_module as main_module
 from .machine import usable_cores as usable_cores
 from .plugin import AlgorithmPlugin as AlgorithmPlugin
@@ -41,3 +43,4 @@ from .setup import Setup as Setup
 from .spaces import Array as Array
 from .spaces import Arrays as Arrays
 from .spaces import Spaces as Spaces
+from .step import Step as Step

@@ -1,6 +1,7 @@
 """A trained agent, as users and the evaluation see it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -26,29 +27,25 @@ class Agent(ABC):
 
     def act(self, observation: Any, *, mask: Any = None, deterministic: bool | None = None) -> Any:
         """The action to take. `mask` has one truth value for each discrete action: true where allowed."""
-        arrays = self._encode(observation)
-        if mask is not None:
-            allowed = np.asarray(mask, dtype=bool)
-            if self.spaces.action_kind != "discrete":
-                raise ValueError(f"A mask needs a Discrete action space, not {self.spaces.action_space}")
-            if allowed.shape != self.spaces.action_counts or not allowed.any():
-                count = self.spaces.action_counts[0]
-                raise ValueError(f"A mask needs {count} entries, at least one of them true, not {mask!r}")
-            arrays["action_mask"] = allowed[None]
+        arrays = self._encode(observation, mask)
         greedy = self.deterministic if deterministic is None else deterministic
         actions = self.act_batch(arrays, np.array([self._first]), greedy)
         self._first = False
         return self.spaces.decode(actions)[0]
 
-    def value(self, observation: Any) -> float:
+    def value(self, observation: Any, *, mask: Any = None) -> float:
         """The agent's estimate of the discounted return from here. It leaves recurrent state as it is."""
-        return float(self.value_batch(self._encode(observation), np.array([self._first]))[0])
+        return float(self.value_batch(self._encode(observation, mask), np.array([self._first]))[0])
 
-    def _encode(self, observation: Any) -> Arrays:
-        arrays = self.spaces.encode([observation])
-        if any(arrays[key].shape[1:] != field.shape for key, field in self.spaces.observations.items()):
-            raise ValueError(f"Expected one observation from {self.spaces.observation_space}")
-        return arrays
+    def _encode(self, observation: Any, mask: Any) -> Arrays:
+        spaces = self.spaces
+        try:
+            arrays = spaces.encode([observation])
+        except (ValueError, TypeError, LookupError) as error:
+            raise ValueError(f"Expected one observation from {spaces.observation_space}") from error
+        if mask is None and spaces.masked and isinstance(observation, Mapping):
+            mask = observation.get("action_mask", None)
+        return arrays if mask is None else arrays | {"action_mask": spaces.encode_mask(mask)[None]}
 
     @abstractmethod
     def act_batch(self, observations: Arrays, first: Array, deterministic: bool) -> Array:

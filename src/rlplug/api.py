@@ -2,7 +2,7 @@
 
 import csv
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from rlplug.console import quiet_libraries
 from rlplug.machine import limit_spinning
 from rlplug.recipe.files import Draft
-from rlplug.recipe.validation import RecipeSource, blame, check_processes, read_draft, validate
+from rlplug.recipe.validation import RecipeSource, blame_key, check_processes, read_draft, validate
 from rlplug.run_folder import require_unused
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ def run(
     recipe: RecipeSource,
     overrides: Mapping[str, Any] | None = None,
     *,
+    env: Callable[..., Any] | None = None,
     out: str | os.PathLike[str] | None = None,
     seed: int | None = None,
     quiet: bool = False,
@@ -46,9 +47,12 @@ def run(
     """Trains an agent, then evaluates it.
 
     `recipe` is a path, the name of a bundled recipe, or a mapping of tables. `overrides` has dotted keys,
-    such as "env.id". Bad input raises `UserError`. A signal saves the run, and then raises `Stopped`.
+    such as "env.id". `env` is a function or class that makes the environment, in place of an id.
+    Bad input raises `UserError`. A signal saves the run, and then raises `Stopped`.
     """
     draft = read_draft(recipe, overrides)
+    if env is not None:
+        draft.use_env(env)
     if seed is not None:
         draft.override("run.seed", seed, "seed")
     finished = run_draft(draft, None if out is None else Path(out), quiet)
@@ -66,10 +70,9 @@ def run_draft(draft: Draft, out: Path | None, quiet: bool) -> Run | None:
     with closing(recipe.runner.load()(recipe.runner.settings)) as runner, quiet_libraries():
         from rlplug.job import prepare
 
-        job = prepare(draft)
-        from rlplug.training.trainer import train
+        with closing(prepare(draft)) as job, blame_key(draft):
+            from rlplug.training.trainer import train
 
-        with blame(draft):
             return train(job, runner, out, quiet)
 
 
@@ -79,3 +82,19 @@ def load(run: str | os.PathLike[str], checkpoint: Literal["best", "latest"] | No
         from rlplug.saved import SavedAgent
 
         return SavedAgent(Path(run), checkpoint).agent
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    *,
+    env: Callable[..., Any] | None = None,
+    episodes: int | None = None,
+    checkpoint: Literal["best", "latest"] | None = None,
+    seed: int | None = None,
+) -> dict[str, Any]:
+    """Scores a saved agent, and gives what `rlplug eval --json` prints. `env` is as in `run`."""
+    with quiet_libraries():
+        from rlplug.saved import SavedAgent
+
+        saved = SavedAgent(Path(run), checkpoint)
+        return saved.evaluate(env, episodes, seed).to_json() | {"steps": saved.steps}

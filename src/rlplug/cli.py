@@ -5,7 +5,7 @@ import gc
 import json
 import signal
 import sys
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -74,15 +74,12 @@ def evaluate(
 ) -> None:
     """Score a saved agent."""
     output = reserve_stdout() if as_json else sys.stdout
-    changes = {"evaluation.episodes": episodes, "run.seed": seed}
     find_checkpoint(run, checkpoint)  # fails before torch is imported
     with quiet_libraries():
         from rlplug.saved import SavedAgent
 
-        saved = SavedAgent(
-            run, checkpoint, {key: value for key, value in changes.items() if value is not None}
-        )
-        score = saved.evaluate()
+        saved = SavedAgent(run, checkpoint)
+        score = saved.evaluate(None, episodes, seed)
     text = f"Evaluated return of the agent from step {saved.steps:,}: {score}"
     print(json.dumps(score.to_json() | {"steps": saved.steps}) if as_json else text, file=output, flush=True)
 
@@ -102,7 +99,8 @@ def check(
     with quiet_libraries():
         from rlplug.job import prepare
 
-        resolved = prepare(draft).setup.recipe
+        with closing(prepare(draft)) as job:
+            resolved = job.setup.recipe
     print(
         resolved.to_toml() if show else f"{recipe} is valid: {resolved.describe()}", file=output, flush=True
     )

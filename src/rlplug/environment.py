@@ -1,56 +1,18 @@
 """What an environment plugin provides: a batch of environments that is a TorchRL `EnvBase`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Categorical, Composite, MultiCategorical, Unbounded
+from torchrl.data import Binary, Categorical, Composite, MultiCategorical, Unbounded
 from torchrl.envs import EnvBase
 
 from rlplug.learner import Episode
 from rlplug.spaces import Array, Arrays, Spaces
-
-
-class Step(NamedTuple):
-    """One step of every environment in a batch. Each array has one row for each."""
-
-    observation: Arrays
-    """What to act on next: where an episode has just ended, the first observation of the new one."""
-    reward: Array
-    terminated: Array
-    truncated: Array
-    final: dict[int, Arrays]
-    """The true last observation of each environment that terminated or was truncated, by its index."""
-
-
-class Tally:
-    """The scores that users see. A plain class, since setting an `EnvBase`'s attribute takes microseconds."""
-
-    def __init__(self, num_envs: int) -> None:
-        self._returns = np.zeros(num_envs)
-        self._began = [0] * num_envs
-        self._clock = 0
-        self._episodes: list[Episode] = []
-
-    def __call__(self, raw_rewards: Array, ended: Iterable[int]) -> None:
-        """Adds one step, and closes the episodes that `ended` lists."""
-        self._returns += raw_rewards
-        self._clock += 1
-        for index in ended:
-            self._episodes.append(self.episode_so_far(index))
-            self._returns[index] = 0
-            self._began[index] = self._clock
-
-    def episode_so_far(self, index: int) -> Episode:
-        return Episode(index, float(self._returns[index]), self._clock - self._began[index])
-
-    def take_episodes(self) -> list[Episode]:
-        """The episodes that have ended since the last call."""
-        episodes, self._episodes = self._episodes, []
-        return episodes
+from rlplug.step import Step, Tally
 
 
 class VectorEnv(EnvBase):
@@ -59,6 +21,9 @@ class VectorEnv(EnvBase):
     A subclass writes `reset_arrays` and `step_arrays`, and calls `tally` once a step. The host's collector
     calls those directly; TorchRL's `reset`, `step` and `rollout` are derived from them.
     """
+
+    steps_in_background = False
+    """True if it has `send` and `receive`, between which the caller is free to do other work."""
 
     def __init__(self, spaces: Spaces, num_envs: int) -> None:
         super().__init__(batch_size=[num_envs])
@@ -72,6 +37,9 @@ class VectorEnv(EnvBase):
             key: Unbounded((num_envs, *field.shape), dtype=torch.uint8 if field.is_image else torch.float32)
             for key, field in spaces.observations.items()
         }
+        if spaces.masked:
+            shape = (num_envs, *spaces.fields["action_mask"].shape)
+            observations["action_mask"] = Binary(shape=shape, dtype=torch.bool)
         self.observation_spec = Composite(observations, shape=[num_envs])
         self.reward_spec = Unbounded((num_envs, 1))
         flag = Categorical(2, (num_envs, 1), dtype=torch.bool)
@@ -94,9 +62,17 @@ class VectorEnv(EnvBase):
     def step_arrays(self, actions: Array) -> Step:
         """Takes one step everywhere. The arrays need only last until the next call."""
 
+    def send(self, actions: Array) -> None:
+        """Begins a step."""
+        raise NotImplementedError
+
+    def receive(self) -> Step:
+        """Waits for the step that `send` began."""
+        raise NotImplementedError
+
     def restart(self, seed: int | None) -> Arrays:
         """`reset_arrays`, forgetting the episodes under way."""
-        self.tally = Tally(self.num_envs)
+        self.tally.forget_unfinished()
         return self.reset_arrays(seed)
 
     def take_episodes(self) -> list[Episode]:
@@ -140,8 +116,9 @@ class EnvironmentSource(ABC):
     Its constructor and `make` raise `UserError` for a table that describes nothing they can build.
     """
 
-    def __init__(self, settings: Any) -> None:
-        self.settings = settings
+    def __init__(self, settings: Any, function: Callable[..., Any] | None = None) -> None:
+        """`function` is given only when the caller of `rlplug.run` passed one that makes the environment."""
+        self.settings, self.function = settings, function
 
     @abstractmethod
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
@@ -150,3 +127,29 @@ class EnvironmentSource(ABC):
     def describe_score(self, score: float) -> dict[str, float]:
         """Other views of a mean return, by name, to show beside it."""
         return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Called when the run is over."""
+
+
+class SoleInstance(EnvironmentSource):
+    """Lends one environment to all who ask, for a simulator that cannot be opened twice."""
+
+    def __init__(self, source: EnvironmentSource) -> None:
+        super().__init__(source.settings)
+        self.source = source
+        self._env: VectorEnv | None = None
+
+    def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
+        if self._env is None:
+            self._env = self.source.make(1, cores=cores, training=True)
+            self._env.close = lambda **_: None  # type: ignore[method-assign]
+        return self._env
+
+    def describe_score(self, score: float) -> dict[str, float]:
+        return self.source.describe_score(score)
+
+    def close(self) -> None:
+        env, self._env = self._env, None
+        if env is not None:
+            type(env).close(env)

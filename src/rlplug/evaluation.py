@@ -22,7 +22,7 @@ class Score:
     cut: int
     """How many episodes ran into `evaluation.max_steps`."""
     views: dict[str, float]
-    """What the environment makes of the mean, such as a normalised score."""
+    """What the environment makes of the mean, such as a normalised score, and its mean `info` values."""
 
     @property
     def mean(self) -> float:
@@ -41,8 +41,14 @@ class Score:
 
     def __str__(self) -> str:
         parts = [f"{self.mean:,.2f} +/- {pstdev(self.returns):,.2f} over {len(self.returns)} episodes"]
-        parts += [f"{name.replace('_', ' ')} {value:,.1f}" for name, value in self.views.items()]
+        parts += [f"{name.replace('_', ' ')} {value:,.2f}" for name, value in self.views.items()]
         return ", ".join(parts + [f"{self.cut} cut at evaluation.max_steps"] * bool(self.cut))
+
+
+def info_means(episodes: list[Episode]) -> dict[str, float]:
+    """The mean of each `info` value, over the episodes that have it."""
+    keys = dict.fromkeys(key for episode in episodes for key in episode.info)
+    return {f"info_{key}": fmean(it.info[key] for it in episodes if key in it.info) for key in keys}
 
 
 class Evaluator:
@@ -52,22 +58,27 @@ class Evaluator:
         self.source, self.settings = source, settings
         self._env: VectorEnv | None = None
 
+    def open(self) -> VectorEnv:
+        if self._env is None:
+            count = min(self.settings.episodes, self.source.settings.num_envs)
+            with private_randomness():
+                self._env = self.source.make(count, cores=usable_cores(), training=False)
+        return self._env
+
     def score(self, agent: Agent, seed: int, poll: Callable[[], None] = lambda: None) -> Score:
         """`poll` is called at every step, and may raise to give up. Training's randomness is untouched."""
         with private_randomness():
             seed_globally(seed)
-            if self._env is None:
-                count = min(self.settings.episodes, self.source.settings.num_envs)
-                self._env = self.source.make(count, cores=usable_cores(), training=False)
+            env = self.open()
             episodes: list[Episode] = []
             cut = 0
             # Each environment plays one episode a round. Taking the first to finish would favour short ones.
             while missing := self.settings.episodes - len(episodes):
-                finished, unfinished = self._round(self._env, agent, seed + len(episodes), missing, poll)
-                episodes += sorted(finished + unfinished)
+                finished, unfinished = self._round(env, agent, seed + len(episodes), missing, poll)
+                episodes += sorted(finished + unfinished, key=lambda episode: episode.env_index)
                 cut += len(unfinished)
         returns = [episode.score for episode in episodes]
-        views = self.source.describe_score(fmean(returns))
+        views = self.source.describe_score(fmean(returns)) | info_means(episodes)
         return Score(returns, [episode.length for episode in episodes], cut, views)
 
     def _round(
@@ -77,6 +88,7 @@ class Evaluator:
         playing, finished = set(range(min(wanted, env.num_envs))), []
         for _ in range(self.settings.max_steps):
             poll()
+            observation = {key: observation[key] for key in agent.spaces.fields if key in observation}
             step = env.step_arrays(agent.act_batch(observation, first, self.settings.deterministic))
             observation, first = step.observation, step.terminated | step.truncated
             for episode in env.take_episodes():

@@ -1,25 +1,28 @@
 """Resolves a recipe against its environment and this machine. Every mistake is found here or before."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Any
 
+import numpy as np
 import torch
 
 from rlplug.agent import Agent
 from rlplug.console import notice
-from rlplug.environment import EnvironmentSource
-from rlplug.errors import UserError
+from rlplug.environment import EnvironmentSource, SoleInstance, VectorEnv
+from rlplug.errors import TrainingError, UserError
 from rlplug.gradient.native import has_compiler
 from rlplug.recipe.files import Draft
-from rlplug.recipe.model import Recipe
+from rlplug.recipe.model import Choice, Recipe
 from rlplug.recipe.validation import blame, evaluation_env_settings, validate
 from rlplug.registry import installed
-from rlplug.setup import Setup
+from rlplug.setup import Setup, private_randomness
 from rlplug.spaces import Spaces
 
 # Below this many weights, overhead outweighs arithmetic, and neither threads nor a GPU gain anything.
 SMALL_NETWORK = 200_000
+SMALL_UPDATE = 15_000_000  # the same for weights times batch size
 # Compiling takes up to a minute. It saves about 0.3 ms on each update, or 2 ms with images.
 UPDATES_THAT_REPAY_COMPILING = 200_000
 IMAGE_UPDATES_THAT_REPAY_COMPILING = 30_000
@@ -28,48 +31,92 @@ IMAGE_UPDATES_THAT_REPAY_COMPILING = 30_000
 @dataclass(frozen=True)
 class Job:
     setup: Setup
-    agent: Agent
-    """Untrained. Evaluation loads the learner's weights into it."""
+    agent: Agent | None
+    """Untrained. Evaluation loads the learner's weights into it. Ranks that Lightning starts have none."""
     evaluation_source: EnvironmentSource
+
+    def close(self) -> None:
+        assert self.setup.environment is not None
+        self.setup.environment.close()
 
 
 def prepare(draft: Draft) -> Job:
     recipe = validate(draft)
+    with ExitStack() as on_failure:
+        with blame(draft, "env.id"):
+            source = make_source(recipe, draft, recipe.env.settings)
+            source = SoleInstance(source) if recipe.env.settings.single_instance else source
+            on_failure.callback(source.close)
+        job = _resolve(draft, recipe, source)
+        on_failure.pop_all()
+    return job
+
+
+def make_source(recipe: Recipe, draft: Draft, settings: Any) -> EnvironmentSource:
+    return recipe.env.load()(settings, *filter(None, [draft.env_function]))
+
+
+def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource) -> Job:
     with blame(draft, "env.id"):
-        source = recipe.env.load()(recipe.env.settings)
-        spaces = _spaces(source)
-    with blame(draft, "evaluation.env"):
-        evaluation_source = make_evaluation_source(recipe, draft)
-        other = _spaces(evaluation_source) if recipe.evaluation.env else spaces
-        if (other.observations, other.action_space) != (spaces.observations, spaces.action_space):
-            raise UserError(f"changes the spaces to {other}, which the agent would not fit")
+        sample = _try_out(source)
+    spaces, evaluation_source = sample.spaces, source
+    if not recipe.env.settings.single_instance:
+        with blame(draft, "evaluation.env"):
+            evaluation_source = make_source(recipe, draft, evaluation_env_settings(recipe, draft))
+            other = _try_out(evaluation_source).spaces if recipe.evaluation.env else spaces
+            if (other.observations, other.action_space) != (spaces.observations, spaces.action_space):
+                raise UserError(f"changes the spaces to {other}, which the agent would not fit")
     with blame(draft, "algorithm.name"):
         _require_action_kind(recipe, spaces)
     setup = Setup(_with_periods(validate(draft, spaces)), spaces, source)
+    # Some simulators come only in batches of their own.
+    batches = (
+        1 if recipe.env.settings.single_instance else ceil(recipe.env.settings.num_envs / sample.num_envs)
+    )
+    setup = _with(setup, "env", num_envs=batches * sample.num_envs)
     with blame(draft):
         algorithm = recipe.algorithm.load()
         setup = _with(setup, "run", compile=_compile_mode(setup, algorithm.planned_updates(setup)))
         agent = algorithm.make_agent(setup)
         weights = sum(value.numel() for value in agent.state_dict().values() if torch.is_tensor(value))
-        is_large = spaces.has_images or weights > SMALL_NETWORK
+        work = weights * getattr(setup.settings, "batch_size", 1)
+        is_large = spaces.has_images or weights > SMALL_NETWORK or work > SMALL_UPDATE
         setup = _with(setup, "run", threads=recipe.run.threads or (setup.cores if is_large else 1))
         setup = _with(setup, "trainer", accelerator=_accelerator(recipe, is_large))
+        setup = _with(setup, "env", groups=_groups(setup, batches, sample.steps_in_background))
         algorithm.check_resources(setup)
     return Job(setup, agent, evaluation_source)
 
 
-def make_evaluation_source(recipe: Recipe, draft: Draft) -> EnvironmentSource:
-    return recipe.env.load()(evaluation_env_settings(recipe, draft))
+def _try_out(source: EnvironmentSource) -> VectorEnv:
+    """One environment, closed again, after a first step that shows whether it keeps to its API."""
+    try:
+        with private_randomness(), closing(source.make(1, cores=1, training=True)) as env:
+            actions = np.zeros((env.num_envs, *env.spaces.action.shape), env.spaces.action.dtype)
+            mask = env.restart(0).get("action_mask")
+            env.step_arrays(actions if mask is None else mask.argmax(-1))
+            env.take_episodes()
+    except TrainingError as error:
+        raise UserError(str(error)) from error
+    return env
 
 
-def _spaces(source: EnvironmentSource) -> Spaces:
-    with closing(source.make(1, cores=1, training=True)) as env:
-        return env.spaces
+def _groups(setup: Setup, batches: int, steps_in_background: bool) -> int:
+    env, is_on_gpu = setup.recipe.env.settings, setup.recipe.trainer.accelerator != "cpu"
+    if env.groups is None:
+        return 2 if is_on_gpu and steps_in_background and batches >= 16 and batches % 2 == 0 else 1
+    if batches % env.groups:
+        raise UserError(f"should divide the {batches} copies of the environment", "env.groups")
+    return int(env.groups)
 
 
 def _with(setup: Setup, table: str, **changes: Any) -> Setup:
-    settings = getattr(setup.recipe, table).model_copy(update=changes)
-    return replace(setup, recipe=replace(setup.recipe, **{table: settings}))
+    old = getattr(setup.recipe, table)
+    if isinstance(old, Choice):
+        new = replace(old, settings=old.settings.model_copy(update=changes))
+    else:
+        new = old.model_copy(update=changes)
+    return replace(setup, recipe=replace(setup.recipe, **{table: new}))  # type: ignore[arg-type]
 
 
 def _with_periods(recipe: Recipe) -> Recipe:

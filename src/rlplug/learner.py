@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -22,6 +22,8 @@ class Episode(NamedTuple):
     env_index: int
     score: float
     length: int
+    info: Mapping[str, float] = {}
+    """Numbers that the environment reported at its end."""
 
 
 @dataclass
@@ -89,6 +91,10 @@ class Learner(ABC):
     def share(self, shared: list[Tensor] | None) -> list[Tensor]:
         """Starts learning in shared memory: the given tensors or, with None, new ones. Returns them."""
         raise UserError("this algorithm cannot share what it learns between workers", "runner.name")
+
+    def restart_episodes(self) -> None:
+        """Gives up the episodes under way, and starts new ones. No transition may span the gap."""
+        raise UserError("this algorithm cannot lend its environment for evaluation", "env.single_instance")
 
     def close(self) -> None:  # noqa: B027
         """Closes its environments."""

@@ -1,13 +1,19 @@
 """Facts about this machine and this process."""
 
 import ctypes
+import multiprocessing
 import os
 import platform
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from types import ModuleType
+
+# SLURM can send SIGUSR1 ahead of a job's end. Windows has no such signal.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 def usable_cores() -> int:
@@ -46,3 +52,20 @@ def main_module(name: str | None) -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"] = original
+
+
+def follow_parent() -> None:
+    """For a child of `multiprocessing`: it leaves signals to its parent, and exits when that one dies.
+
+    A terminal or a scheduler signals every process; the main one saves the run and then ends the others.
+    """
+
+    def exit_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=exit_with_parent, daemon=True).start()

@@ -20,6 +20,13 @@ class Settings(BaseModel):
         defer_build=True,
     )
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """A field that is declared again, for another default, keeps its line of help."""
+        for key, field in cls.model_fields.items():
+            inherited = (getattr(base, "model_fields", {}).get(key) for base in cls.__mro__)
+            field.description = next((it.description for it in inherited if it and it.description), None)
+
     @model_validator(mode="before")
     @classmethod
     def _accept_as_typed(cls, table: Any) -> Any:
@@ -64,6 +71,11 @@ class EnvironmentSettings(Settings):
     """Which environment to train on."""
     num_envs: PositiveInt = 1
     """Copies stepped together by each worker or rank."""
+    groups: PositiveInt | None = None
+    """Groups of copies that take turns, so that the agent acts for one while another steps. Default: 2 on
+    a GPU, for 16 copies or more that step in threads or subprocesses; otherwise 1."""
+    single_instance: bool = False
+    """The simulator can be opened only once. There is then one copy, which evaluation borrows."""
 
 
 class NetworkSettings(Settings):
@@ -80,6 +92,8 @@ class GradientSettings(Settings):
 
     gamma: Fraction = 0.99
     """Discount per step."""
+    normalize_rewards: bool = False
+    """Learn from rewards divided by the running size of the return. Scores and values stay raw."""
     segment_steps: PositiveInt = 5
     """Steps that each environment takes between two rounds of learning."""
     lr: PositiveFloat = 1e-3

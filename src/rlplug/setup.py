@@ -38,10 +38,11 @@ class Setup:
         entropy = [self.recipe.run.seed, self.team.index, *purpose.encode()]
         return int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 2)
 
-    def make_env(self) -> VectorEnv:
-        """This learner's training environments."""
+    def make_env(self, groups: int = 1) -> VectorEnv:
+        """This learner's training environments, or one of several equal groups of them."""
         assert self.environment is not None, "an agent is built without an environment"
-        return self.environment.make(self.recipe.env.settings.num_envs, cores=self.cores, training=True)
+        count = self.recipe.env.settings.num_envs // groups
+        return self.environment.make(count, cores=self.cores, training=True)
 
     def make_learner(self, team: Team) -> Learner:
         """Builds one learner, and gives this process its threads and its random state."""

@@ -1,7 +1,8 @@
 """Translates between an environment's Gymnasium spaces and the arrays that learners see.
 
 All that is not an image is flattened into one float32 vector, "observation". Each image becomes a
-uint8 array [height, width, channels]: "pixels", then "pixels_1" and so on.
+uint8 array [height, width, channels]: "pixels", then "pixels_1" and so on. An environment that forbids
+some actions adds "action_mask".
 """
 
 from collections.abc import Iterator
@@ -35,7 +36,11 @@ class Spaces:
     """What one environment observes and accepts."""
 
     def __init__(
-        self, observation_space: gym.Space[Any], action_space: gym.Space[Any], frame_stack: int = 1
+        self,
+        observation_space: gym.Space[Any],
+        action_space: gym.Space[Any],
+        frame_stack: int = 1,
+        masked: bool = False,
     ) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
@@ -55,6 +60,7 @@ class Spaces:
             self.observations[key] = Field(_channels_last(_at(observation_space, path).low).shape, np.uint8)
 
         self.action_kind: ActionKind
+        self.has_bounded_actions = True
         self.action_counts: tuple[int, ...] = ()
         """The number of choices in each part of a discrete action."""
         if isinstance(action_space, gym.Discrete):
@@ -71,12 +77,21 @@ class Spaces:
             low, high = np.where(bounded, action_space.low, -1.0), np.where(bounded, action_space.high, 1.0)
             self._action_middle, self._action_radius = high / 2 + low / 2, high / 2 - low / 2
             # Bounds near the largest float mean "unbounded", and are no scale to act on.
+            self.has_bounded_actions = bool((bounded & (self._action_radius <= 1e30)).all())
             self._action_radius = np.where(self._action_radius > 1e30, 1.0, self._action_radius)
         else:
             raise UserError(
                 f"its action space is {action_space}. "
                 "rlplug takes Discrete, MultiDiscrete, MultiBinary or Box."
             )
+
+        self.masked = masked
+        self.fields = dict(self.observations)
+        """The arrays that an environment gives for each step: the observation's, and any mask."""
+        if masked:
+            counts = self.action_counts
+            shape = counts if self.action_kind == "discrete" else (len(counts), max(counts))
+            self.fields["action_mask"] = Field(shape, np.bool_)
 
     def __str__(self) -> str:
         return f"observations {self.observation_space} with actions {self.action_space}"
@@ -89,20 +104,40 @@ class Spaces:
         """One raw observation for each environment, as new arrays with the environments in front."""
         space, count = self.observation_space, len(observations)
         if isinstance(space, gym.Box) and not self._images:
-            return {"observation": np.array(observations, dtype=np.float32).reshape(count, -1)}
+            return {"observation": np.array(observations, dtype=np.float32).reshape(count, space.low.size)}
         arrays = {
             key: np.array([_channels_last(np.asarray(_at(raw, path))) for raw in observations], np.uint8)
             for key, path in self._images.items()
         }
         if self._vectors:
             rows = [
-                np.concatenate(
-                    [np.asarray(gym.flatten(leaf, _at(raw, path))) for path, leaf in self._vectors]
-                )
+                np.concatenate([_flatten(leaf, _at(raw, path)) for path, leaf in self._vectors])
                 for raw in observations
             ]
             arrays["observation"] = np.array(rows, dtype=np.float32)
+        for key, field in self.observations.items():
+            if arrays[key].shape[1:] != field.shape:
+                raise ValueError(f"An observation does not have the shape of {space}")
         return arrays
+
+    def encode_mask(self, mask: Any) -> Array:
+        """The allowed actions as [actions] or, padded with false, as [parts, choices].
+
+        `mask` has a truth value for each choice of each part, in one list or in a list for each part.
+        """
+        counts = self.action_counts
+        if not counts:
+            raise ValueError(f"A mask needs discrete actions, not {self.action_space}")
+        is_nested = isinstance(mask, list | tuple) and mask and np.ndim(mask[0])
+        flat = np.concatenate([np.ravel(part) for part in mask]) if is_nested else np.ravel(mask)
+        exists = np.arange(max(counts)) < np.array(counts)[:, None]
+        if flat.size not in (sum(counts), exists.size) or not ((flat == 0) | (flat == 1)).all():
+            raise ValueError(f"A mask needs {sum(counts)} entries that are each true or false, not {mask!r}")
+        allowed = exists.copy()
+        allowed[exists] = flat if flat.size == sum(counts) else flat[exists.ravel()]
+        if not allowed.any(1).all():
+            raise ValueError(f"A mask needs at least one true entry for each choice to be made, not {mask!r}")
+        return allowed[0] if self.action_kind == "discrete" else allowed
 
     def decode(self, actions: Array) -> list[Any]:
         """What `env.step` accepts, for each row. Continuous actions go from [-1, 1] to their bounds."""
@@ -123,11 +158,13 @@ class Spaces:
 
     def to_data(self) -> dict[str, Any]:
         """Plain data from which `from_data` rebuilds these spaces with no environment at hand."""
-        return {"observation": _to_data(self.observation_space), "action": _to_data(self.action_space)}
+        spaces = {"observation": _to_data(self.observation_space), "action": _to_data(self.action_space)}
+        return spaces | {"masked": self.masked}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Spaces":
-        return cls(_from_data(data["observation"]), _from_data(data["action"]))
+        spaces = _from_data(data["observation"]), _from_data(data["action"])
+        return cls(*spaces, masked=data.get("masked", False))
 
 
 def _leaves(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -147,6 +184,15 @@ def _at(nested: Any, path: tuple[Any, ...]) -> Any:
     for key in path:
         nested = nested[key]
     return nested
+
+
+def _flatten(space: Any, value: Any) -> Array:
+    if isinstance(space, gym.Discrete | gym.MultiDiscrete):
+        value = np.asarray(value).astype(np.int64).reshape(space.shape)
+        index, size = value - space.start, space.n if isinstance(space, gym.Discrete) else space.nvec
+        if ((index < 0) | (index >= size)).any():  # Gymnasium would mark another entry
+            raise ValueError(f"{value} is not in {space}")
+    return np.asarray(gym.flatten(space, value))
 
 
 def _channels_last(image: Array) -> Array:

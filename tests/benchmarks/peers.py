@@ -82,13 +82,19 @@ def sb3_env(env):
 
 
 def sb3(recipe, watch, package="stable_baselines3"):
-    from stable_baselines3.common.callbacks import ConvertCallback
+    from stable_baselines3.common.callbacks import BaseCallback
 
     library, settings = import_module(package), recipe["algorithm"]
     policy = "CnnPolicy" if recipe["env"]["name"] == "atari" else "MlpPolicy"
-    common = {"env": sb3_env(recipe["env"]), "learning_rate": settings["lr"], "seed": 0, "device": "cpu"}
+    common = {"env": sb3_env(recipe["env"]), "learning_rate": settings["lr"], "seed": 0}
+    common["device"] = recipe["trainer"]["accelerator"]
     if settings["name"] == "a2c":
         model = library.A2C(policy, n_steps=settings["segment_steps"], **common)
+    elif settings["name"] == "ppo":
+        schedule = {"n_steps": settings["segment_steps"], "n_epochs": settings["epochs"]}
+        model = library.PPO(policy, batch_size=settings["batch_size"], **schedule, **common)
+    elif settings["name"] == "sac":
+        model = library.SAC(policy, learning_starts=settings["learning_starts"], **common)
     else:
         model = library.DQN(
             policy,
@@ -101,7 +107,19 @@ def sb3(recipe, watch, package="stable_baselines3"):
             policy_kwargs={"net_arch": recipe["network"]["hidden"]} if policy == "MlpPolicy" else None,
             **common,
         )
-    model.learn(watch.steps, callback=ConvertCallback(lambda *_: watch.see(model.num_timesteps) or True))
+
+    class Timing(BaseCallback):
+        """Marks the time between whole rounds of collecting and learning."""
+
+        def _on_rollout_start(self):
+            watch.see(model.num_timesteps)
+
+        _on_training_end = _on_rollout_start
+
+        def _on_step(self):
+            return True
+
+    model.learn(watch.steps, callback=Timing())
 
 
 class OldGymEnv:

@@ -9,7 +9,9 @@ import sys
 import tempfile
 import time
 import tomllib
-from importlib.metadata import version
+from functools import partial
+from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -23,9 +25,13 @@ PEERS = {
     "a3c-pong": ["PFRL"],
     "a2c-cartpole": ["SB3"],
     "a2c-pong": ["SB3"],
+    "ppo-cartpole": ["SB3", "SBX"],
+    "ppo-pong": ["SB3"],
     "dqn-cartpole": ["SB3", "SBX"],
     "dqn-pong": ["SB3"],
+    "sac-pendulum": ["SB3", "SBX"],
 }
+GPU_STEPS = {"a2c-pong": 40_000, "ppo-pong": 40_960, "dqn-pong": 8000, "sac-pendulum": 6000}
 
 
 def timed(*arguments):
@@ -36,9 +42,9 @@ def timed(*arguments):
     return done.stdout, time.perf_counter() - began
 
 
-def ours(recipe, mode, steps):
+def ours(recipe, changes, mode, steps):
     with tempfile.TemporaryDirectory() as out:
-        changes = ["--set", f"run.compile={mode}", "--set", f"run.steps={steps}"]
+        changes = [*changes, "--set", f"run.compile={mode}", "--set", f"run.steps={steps}"]
         _, seconds = timed("-m", "rlplug", "run", recipe, "--out", out, *changes)
         with Path(out, "metrics.csv").open() as file:
             marks = [(float(row["steps"]), float(row["seconds"])) for row in csv.DictReader(file)]
@@ -52,21 +58,32 @@ def theirs(peer, resolved, threads, steps):
     return json.loads(output.splitlines()[-1]), seconds
 
 
-def measure(row, repeats, folder):
+def measure(row, repeats, device, folder):
     """For each side, a list of (steady steps a second, seconds of the whole command)."""
     recipe, resolved = HERE / "recipes" / f"{row}.toml", folder / f"{row}.toml"
-    resolved.write_text(timed("-m", "rlplug", "check", recipe, "--show")[0])
+    changes = ["--set", f"trainer.accelerator={device}"]
+    resolved.write_text(timed("-m", "rlplug", "check", recipe, "--show", *changes)[0])
     settings = tomllib.loads(resolved.read_text())
-    steps = settings["run"]["steps"]
-    ours(recipe, "native", steps // 4)  # fills the cache
-    sides = {f"rlplug, {mode}": lambda mode=mode: ours(recipe, mode, steps) for mode in ("trace", "native")}
+    steps = settings["run"]["steps"] if device == "cpu" else GPU_STEPS[row]
+    if device == "cpu":
+        ours(recipe, changes, "native", steps // 4)  # fills the cache
+    has_peers = find_spec("stable_baselines3") is not None
+    sides = {f"rlplug, {mode}": partial(ours, recipe, changes, mode, steps) for mode in ("trace", "native")}
+    if not has_peers:
+        return repeat(sides | {"uncompiled": partial(ours, recipe, changes, "off", steps // 4)}, repeats)
+    if device == "cuda":
+        return repeat(sides | {"SB3": partial(theirs, "SB3", resolved, 1, steps // 4)}, repeats)
     for peer in PEERS[row]:
         # With a process on every core more threads cannot help, and JAX picks its own.
         counts = [1] if "workers" in settings["runner"] or peer == "SBX" else sorted({1, usable_cores()})
         best = counts[0]
         if len(counts) > 1:
-            best = max(counts, key=lambda threads: theirs(peer, resolved, threads, steps // 4)[0])
-        sides[f"{peer}, threads: {best}"] = lambda peer=peer, best=best: theirs(peer, resolved, best, steps)
+            best = max(counts, key=lambda threads: theirs(peer, resolved, threads, steps // 3)[0])
+        sides[f"{peer}, threads: {best}"] = partial(theirs, peer, resolved, best, steps)
+    return repeat(sides, repeats)
+
+
+def repeat(sides, repeats):
     # The sides take turns, so that a drift in the machine's speed touches them all.
     rounds = [{name: side() for name, side in sides.items()} for _ in range(repeats)]
     return {name: [results[name] for results in rounds] for name in sides}
@@ -75,18 +92,20 @@ def measure(row, repeats, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: {' '.join(PEERS)} buffers")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, help="default: 3, or 1 with cuda")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
-    if unknown := set(options.rows) - {*PEERS, "buffers"}:
+    known = [*PEERS, "buffers"] if options.device == "cpu" else [*GPU_STEPS]
+    if unknown := set(options.rows) - set(known):
         parser.error(f"unknown rows: {', '.join(unknown)}")
-    packages = ", ".join(
-        f"{name} {version(name)}" for name in ("torch", "stable-baselines3", "sbx-rl", "pfrl")
-    )
+    rows, repeats = options.rows or known, options.repeats or (3 if options.device == "cpu" else 1)
+    names = ("torch", "stable_baselines3", "sbx-rl", "pfrl")
+    packages = ", ".join(f"{name} {it.version}" for name in names for it in distributions(name=name))
     print(f"{usable_cores()} cores, {platform.machine()}, Python {platform.python_version()}, {packages}\n")
     print("| Row | Trainer | Steps/s (range) | Ratio | Whole command | Ratio |\n|---|---|---|---|---|---|")
-    for row in [row for row in PEERS if row in options.rows or not options.rows]:
+    for row in [row for row in PEERS if row in rows]:
         with tempfile.TemporaryDirectory() as folder:
-            results = measure(row, options.repeats, Path(folder))
+            results = measure(row, repeats, options.device, Path(folder))
         medians = {name: list(map(median, zip(*runs, strict=True))) for name, runs in results.items()}
         peers = [figures for name, figures in medians.items() if not name.startswith("rlplug")]
         peer_rate, peer_seconds = max(rate for rate, _ in peers), min(seconds for _, seconds in peers)
@@ -96,7 +115,7 @@ def main():
             print(
                 f"| {row} | {name} | {speed} | {seconds:.1f} s | {peer_seconds / seconds:.2f} |", flush=True
             )
-    if "buffers" in options.rows or not options.rows:
+    if "buffers" in rows:
         print(f"\n{timed(HERE / 'buffers.py')[0]}")
 
 

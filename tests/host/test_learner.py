@@ -171,12 +171,3 @@ def test_gradients_are_clipped_to_the_norm(make_learner):
     )
     before = learner.updates[0].weights.clone()
     assert (weights_after(learner, 1) - before).norm().item() == pytest.approx(0.01, rel=1e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_run_on_the_gpu_learns_and_loads_on_the_cpu(train, register):
-    run = train(
-        env__id=register(**IMAGES, target=2), trainer__accelerator="cuda", network__lstm=8, run__steps=4000
-    )
-    assert run.summary["eval_return_mean"] == 0

@@ -95,7 +95,7 @@ WORKER = {"algorithm__name": "a3c", "runner__workers": 2, "env__kwargs__only_in_
     ("changes", "expected"),
     [
         ({}, "caught fire"),
-        ({"env__kwargs__failure": "nan"}, "became nan between steps"),
+        ({"env__kwargs__failure": "nan"}, "a reward that is NaN"),
         (WORKER, "(?s)Worker 1 failed.*caught fire"),
         (WORKER | {"env__kwargs__failure": "exit"}, "Worker 1 died with exit code 7"),
     ],
@@ -168,7 +168,7 @@ def test_an_agent_takes_raw_observations_masks_and_a_choice_of_greed(train):
     assert type(agent.value(list(observation))) is float
     with pytest.raises(ValueError, match="Expected one observation"):
         agent.act(np.zeros(1))
-    with pytest.raises(ValueError, match="at least one of them true"):
+    with pytest.raises(ValueError, match="at least one true"):
         agent.act(observation, mask=[0, 0])
 
 

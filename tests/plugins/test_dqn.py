@@ -174,7 +174,7 @@ def test_pop_art_follows_the_targets_and_changes_no_value(tabular, settings):
         return [algorithm.pop_art(each) for each in results]
 
     before = values()
-    algorithm._update(batch, learner)
+    algorithm.learn_from(batch, learner)
     # The mean is 0.5 * 6, and the mean square is 0.5 * 1 + 0.5 * 36.
     assert (algorithm.pop_art.mean.item(), algorithm.pop_art.scale.item()) == pytest.approx(
         (3, (18.5 - 9) ** 0.5)

@@ -10,6 +10,7 @@ from tensordict import NestedKey, TensorDict
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from rlplug.gradient.cuda import Replay, can_replay, host_copy
 from rlplug.gradient.graph import derive
 from rlplug.recipe.tables import CompileMode
 from rlplug.setup import private_randomness
@@ -23,14 +24,13 @@ class Actor:
     """
 
     def __init__(self, policy: Any, example: Arrays, mode: CompileMode, device: str = "cpu") -> None:
-        self.policy, self.mode = policy, mode
+        self.policy, self.mode, self.device = policy, mode, device
         self.batch_size = len(next(iter(example.values())))
-        self.arrays: Arrays = {key: value.copy() for key, value in example.items()}
+        example = example | {"is_init": np.ones((self.batch_size, 1), dtype=bool)}
+        self.host = {key: host_copy(torch.from_numpy(array), device) for key, array in example.items()}
+        self.arrays: Arrays = {key: tensor.numpy() for key, tensor in self.host.items()}
         """The observations, and "is_init", which is true where an episode has just begun."""
-        self.arrays["is_init"] = np.ones((self.batch_size, 1), dtype=bool)
-        host = {key: torch.from_numpy(array) for key, array in self.arrays.items()}
-        self.inputs = {key: tensor.to(device) for key, tensor in host.items()}
-        self._uploads = [] if device == "cpu" else [(self.inputs[key], host[key]) for key in host]
+        self.inputs = {key: tensor.to(device) for key, tensor in self.host.items()}
 
         with private_randomness(), torch.no_grad():
             self.example = policy(TensorDict(self.inputs, [self.batch_size]))
@@ -38,8 +38,13 @@ class Actor:
         self.memory_keys = list(self.example.get("next", {}).keys())
         self.inputs |= {key: torch.zeros_like(self.example["next", key]) for key in self.memory_keys}
 
-    def bind(self, keys: Sequence[NestedKey], deterministic: bool) -> Callable[[], Sequence[Tensor]]:
-        """A function that gives these outputs for the current inputs, followed by the next memory."""
+    def bind(
+        self, keys: Sequence[NestedKey], deterministic: bool, downloads: int = 0
+    ) -> Callable[[], Sequence[Tensor]]:
+        """A function that gives these outputs for the current inputs, followed by the next memory.
+
+        The first `downloads` of them are in main memory. They last until the next call.
+        """
         wanted = [*keys, *(("next", key) for key in self.memory_keys)]
         exploration = ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM
 
@@ -51,13 +56,27 @@ class Actor:
 
         inputs = list(self.inputs.values())
         step = partial(derive(act, inputs, self.mode, self.policy.buffers()), inputs)
-        return partial(self._upload_then, step) if self._uploads else step
+        if self.device == "cpu":
+            return step
+        arrivals = [host_copy(self.example[key], self.device) for key in keys[:downloads]]
+
+        def round_trip() -> Sequence[Tensor]:
+            for key, on_host in self.host.items():
+                self.inputs[key].copy_(on_host, non_blocking=True)
+            outputs = step()
+            for on_host, output in zip(arrivals, outputs, strict=False):
+                on_host.copy_(output, non_blocking=True)
+            return [*arrivals, *outputs[downloads:]]
+
+        launch = Replay(round_trip) if can_replay(self.device, self.mode) else round_trip
+
+        def launch_and_wait() -> Sequence[Tensor]:
+            outputs = launch()
+            torch.accelerator.synchronize(self.device)
+            return outputs
+
+        return launch_and_wait
 
     def remember(self, outputs: Sequence[Tensor]) -> None:
         for key, memory in zip(reversed(self.memory_keys), reversed(outputs), strict=False):
             self.inputs[key].copy_(memory)
-
-    def _upload_then(self, step: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-        for on_device, on_host in self._uploads:
-            on_device.copy_(on_host)
-        return step()

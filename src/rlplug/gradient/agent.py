@@ -27,7 +27,9 @@ class PolicyAgent(Agent):
         return outputs[0].numpy()
 
     def value_batch(self, observations: Arrays, first: Array) -> Array:
-        return self._run("state_value", observations, first, True)[1][0].numpy().ravel()
+        values = self._run("state_value", observations, first, True)[1][0]
+        rewards = getattr(self.policy, "reward_scale", None)
+        return (values if rewards is None else values * rewards.scale).numpy().ravel()
 
     def _run(
         self, key: str, observations: Arrays, first: Array, greedy: bool

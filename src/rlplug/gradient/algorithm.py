@@ -1,6 +1,6 @@
 """What a gradient algorithm provides: how to act, what to minimise, and when."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from tensordict import TensorDictBase
@@ -9,7 +9,8 @@ from torch import nn
 from rlplug.agent import Agent
 from rlplug.gradient.agent import PolicyAgent
 from rlplug.gradient.learner import GradientLearner
-from rlplug.gradient.update import Objective
+from rlplug.gradient.normalizer import RewardScale
+from rlplug.gradient.objective import Objective
 from rlplug.learner import Algorithm, Learner
 from rlplug.recipe.tables import CompileMode
 from rlplug.setup import Setup
@@ -35,7 +36,11 @@ class GradientAlgorithm(nn.Module, Algorithm):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.setup = setup
-        self.settings = setup.settings
+        self.settings = settings = setup.settings
+        self.reward_scale: RewardScale | None = None
+        """Under `normalize_rewards`. The update applies it to each batch's ("next", "reward")."""
+        if settings.normalize_rewards:
+            self.reward_scale = RewardScale(settings.gamma, setup.recipe.env.settings.num_envs)
 
     def objectives(self) -> list[Objective]:
         """The optimisers. By default one moves every parameter to lower the sum of all losses."""
@@ -51,15 +56,22 @@ class GradientAlgorithm(nn.Module, Algorithm):
         return mode if self.traceable and mode != "auto" else "off"
 
     @classmethod
+    def _build(cls, setup: Setup) -> Self:
+        algorithm = cls(setup)
+        if algorithm.reward_scale is not None:  # saved with the agent, whose values it scales back
+            algorithm.policy.add_module("reward_scale", algorithm.reward_scale)
+        return algorithm
+
+    @classmethod
     def make_learner(cls, setup: Setup) -> Learner:
         # Built in place: moving a TorchRL loss can part its functional parameters from their module's.
         with torch.device(setup.team.device):
-            algorithm = cls(setup)
+            algorithm = cls._build(setup)
         return GradientLearner(algorithm)
 
     @classmethod
     def make_agent(cls, setup: Setup) -> Agent:
-        algorithm = cls(setup)
+        algorithm = cls._build(setup)
         algorithm.objectives()  # raises now for a bad schedule, and not after the run has begun
         # An agent takes too few steps to repay compiling.
         mode: CompileMode = "off" if algorithm.mode == "off" else "trace"

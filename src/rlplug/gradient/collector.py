@@ -1,5 +1,6 @@
 """A lean TorchRL collector for a `VectorEnv`."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from torchrl.collectors import BaseCollector
 
 from rlplug.environment import VectorEnv
+from rlplug.errors import TrainingError
 from rlplug.gradient.actor import Actor
 from rlplug.recipe.tables import CompileMode
 from rlplug.spaces import Arrays
@@ -22,14 +24,16 @@ class VectorCollector(BaseCollector):
     It yields the same locked TensorDict each time, refilled. Of the policy's outputs it stores the
     action, recurrent state and `keys`. It also stores `next_keys`, as they are and under "next": the
     policy's outputs for the next observation, which is the true last one where an episode was cut.
-    After a termination the entries under "next" belong to the new episode, and must be masked.
+    After a termination those outputs belong to the new episode, and must be masked.
+
+    Several equal groups of environments take turns: the policy acts for one while the others step.
     """
 
     total_frames = -1
 
     def __init__(
         self,
-        env: VectorEnv,
+        env: VectorEnv | list[VectorEnv],
         policy: Any,
         segment_steps: int,
         *,
@@ -38,87 +42,57 @@ class VectorCollector(BaseCollector):
         next_keys: Sequence[str] = (),
         mode: CompileMode = "off",
         device: str = "cpu",
+        batch_device: str = "cpu",
     ) -> None:
         super().__init__()
-        self.env = env
-        self.frames_per_batch = self.requested_frames_per_batch = env.num_envs * segment_steps
-        self.actor = actor = Actor(policy, env.restart(seed), mode, device)
-        stored = list(dict.fromkeys(["action", *next_keys, *keys]))
-        self._act = actor.bind(stored, deterministic=False)
-        self._look_ahead = actor.bind(next_keys, deterministic=True) if next_keys else None
+        envs = env if isinstance(env, list) else [env]
+        each, count = envs[0].num_envs, envs[0].num_envs * len(envs)
+        self.frames_per_batch = self.requested_frames_per_batch = count * segment_steps
+        seeds = [None if seed is None else seed + index * each for index in range(len(envs))]
+        actors = [Actor(policy, env.restart(own), mode, device) for env, own in zip(envs, seeds, strict=True)]
+        stored, example = list(dict.fromkeys(["action", *next_keys, *keys])), actors[0]
 
-        def over_time(row: Tensor, steps: int = segment_steps) -> Tensor:
-            return row.new_zeros(len(row), steps, *row.shape[1:])
+        def over_time(row: Tensor, place: str = batch_device) -> Tensor:
+            return row.new_zeros(count, segment_steps, *row.shape[1:], device=place)
 
-        flag = torch.zeros(env.num_envs, 1, dtype=torch.bool)
-        now = {key: over_time(torch.from_numpy(array)) for key, array in actor.arrays.items()}
-        after = {key: torch.zeros_like(now[key]) for key in env.spaces.observations}
-        after |= {key: over_time(flag) for key in ("done", "terminated", "truncated")}
-        after["reward"] = over_time(flag.float())
-        host = TensorDict({**now, "next": after}, [env.num_envs, segment_steps])
-        self.batch = host.to(device)
-        self._host = None if device == "cpu" else host
-        self._now = {key: tensor.numpy() for key, tensor in now.items()}
-        self._after = {key: tensor.numpy() for key, tensor in after.items()}
+        flag = torch.zeros(1, 1, dtype=torch.bool)
+        outcomes = {key: over_time(flag, "cpu") for key in ("done", "terminated", "truncated")}
+        outcomes["reward"] = over_time(flag.float(), "cpu")
+        now = {key: over_time(tensor) for key, tensor in example.inputs.items()}
+        now |= {key: over_time(example.example[key]) for key in stored}
+        after = {key: torch.zeros_like(now[key]) for key in (*envs[0].spaces.fields, *next_keys)}
+        after |= {key: tensor.to(batch_device) for key, tensor in outcomes.items()}
+        self.batch = TensorDict({**now, "next": after}, [count, segment_steps]).lock_()
 
-        self.batch.update({key: over_time(actor.example[key]) for key in stored})
-        self.batch.update({key: over_time(actor.inputs[key]) for key in actor.memory_keys})
-        self.batch["next"].update({key: over_time(actor.example[key]) for key in next_keys})
-        self.batch.lock_()
-        # Indexing a tensor costs as much as a small layer, so every view is made once.
-        self._outputs = list(zip(*(self.batch[key].unbind(1) for key in stored), strict=True))
-        self._memories = [(actor.inputs[key], self.batch[key].unbind(1)) for key in actor.memory_keys]
-        self._ahead = [self.batch["next", key] for key in next_keys]
-        self._shifts = [(self.batch["next", key][:, :-1], self.batch[key][:, 1:]) for key in next_keys]
-        self._last = [tensor[:, -1] for tensor in self._ahead]
+        self._outcomes = {key: tensor.numpy() for key, tensor in outcomes.items()}
+        self._uploads = [] if batch_device == "cpu" else [(after[key], outcomes[key]) for key in outcomes]
+        self._numbers: list[tuple[str, Any]] = [("a reward", self._outcomes["reward"])]
+        for part in (now, after) if "observation" in now else ():
+            vectors = part["observation"]
+            self._numbers.append(("an observation", vectors.numpy() if vectors.is_cpu else vectors))
+        self._groups = []
+        for index, (own, actor) in enumerate(zip(envs, actors, strict=True)):
+            rows = slice(index * each, (index + 1) * each)
+            results = {key: array[rows] for key, array in self._outcomes.items()}
+            self._groups.append(_Group(own, actor, self.batch[rows], results, stored, next_keys))
 
     def collect(self) -> TensorDictBase:
-        actor, inputs, after = self.actor, self.actor.arrays, self._after
-        cuts = []
-        for t, columns in enumerate(self._outputs):
-            for key, array in self._now.items():
-                array[:, t] = inputs[key]
-            for memory, history in self._memories:
-                history[t].copy_(memory)
-            outputs = self._act()
-            for column, output in zip(columns, outputs, strict=False):
-                column.copy_(output)
-            if self._memories:
-                actor.remember(outputs)
-
-            step = self.env.step_arrays(outputs[0].numpy(force=True))
-            after["reward"][:, t, 0] = step.reward
-            after["terminated"][:, t, 0] = step.terminated
-            after["truncated"][:, t, 0] = step.truncated
-            for key, array in step.observation.items():
-                after[key][:, t] = array
-            inputs["is_init"].fill(False)
-            if step.final:
-                for index, final in step.final.items():
-                    for key, array in final.items():
-                        after[key][index, t] = array
-                if self._look_ahead and (cut := [i for i in step.final if not step.terminated[i]]):
-                    self._observe({key: after[key][:, t] for key in step.observation})
-                    cuts.append((cut, t, self._look_ahead()))
-                inputs["is_init"][list(step.final)] = True
-            self._observe(step.observation)
-        np.logical_or(after["terminated"], after["truncated"], out=after["done"])
-
-        if self._look_ahead:
-            for ahead, later in self._shifts:
-                ahead.copy_(later)
-            for column, output in zip(self._last, self._look_ahead(), strict=False):
-                column.copy_(output)
-            for cut, t, outputs in cuts:
-                for ahead, output in zip(self._ahead, outputs, strict=False):
-                    ahead[cut, t] = output[cut]
-        if self._host is not None:
-            self.batch.update_(self._host)
+        steps = self.batch.shape[1]
+        for t in range(steps):
+            for group in self._groups:
+                if t:
+                    group.receive(t - 1)
+                group.act(t)
+        for group in self._groups:
+            group.receive(steps - 1)
+            group.finish()
+        np.logical_or(self._outcomes["terminated"], self._outcomes["truncated"], out=self._outcomes["done"])
+        for on_device, on_host in self._uploads:
+            on_device.copy_(on_host)
+        for name, numbers in self._numbers:
+            if not math.isfinite(numbers.sum()):
+                raise TrainingError(f"The environment gave {name} that is NaN, infinite or beyond float32.")
         return self.batch
-
-    def _observe(self, observation: Arrays) -> None:
-        for key, array in observation.items():
-            self.actor.arrays[key][...] = array
 
     def iterator(self) -> Iterator[TensorDictBase]:
         while True:
@@ -126,15 +100,17 @@ class VectorCollector(BaseCollector):
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Starts new episodes from this seed."""
-        self._observe(self.env.restart(seed))
-        self.actor.arrays["is_init"].fill(True)
-        return seed + self.env.num_envs
+        for group in self._groups:
+            group.observe(group.env.restart(seed))
+            group.actor.arrays["is_init"].fill(True)
+            seed += group.env.num_envs
+        return seed
 
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
     ) -> None:
-        if close_env:
-            self.env.close()
+        for group in self._groups if close_env else ():
+            group.env.close()
 
     def state_dict(self) -> OrderedDict[str, Any]:
         """A seed for new episodes, since simulators are not saved."""
@@ -143,3 +119,79 @@ class VectorCollector(BaseCollector):
 
     def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
         self.set_seed(state_dict["seed"])
+
+
+class _Group:
+    """Fills some rows of the batch. Indexing a tensor costs as much as a layer, so views are made once."""
+
+    def __init__(
+        self,
+        env: VectorEnv,
+        actor: Actor,
+        rows: TensorDictBase,
+        outcomes: Arrays,
+        stored: list[str],
+        next_keys: Sequence[str],
+    ) -> None:
+        self.env, self.actor, self._outcomes = env, actor, outcomes
+        self._in_background = env.steps_in_background
+        is_on_host = rows["action"].is_cpu
+        # The environment needs the action in main memory, also where the batch is not.
+        self._skipped = int(not is_on_host)
+        self._act = actor.bind(["action"] * self._skipped + stored, False, len(stored) if is_on_host else 1)
+        self._look_ahead = actor.bind(next_keys, deterministic=True) if next_keys else None
+
+        inputs = actor.inputs | (actor.host if is_on_host else {})
+        self._inputs, self._stored = list(inputs.values()), len(stored)
+        self._columns = list(zip(*(rows[key].unbind(1) for key in (*inputs, *stored)), strict=True))
+        self._after = {key: rows["next", key] for key in env.spaces.fields}
+        self._ahead = [rows["next", key] for key in next_keys]
+        # What is next at each step is what was current one step later, or else is current now.
+        keys = [*self._after, *next_keys]
+        self._shifted = [rows["next", key][:, :-1] for key in keys] + [
+            rows["next", key][:, -1] for key in keys
+        ]
+        self._later = [rows[key][:, 1:] for key in keys] + [actor.host[key] for key in self._after]
+        self._ends: list[tuple[Tensor, Any, Tensor]] = []
+
+    def act(self, t: int) -> None:
+        outputs = self._act()
+        self._actions = outputs[0].numpy()
+        if self._in_background:
+            self.env.send(self._actions)
+        results = outputs[self._skipped : self._skipped + self._stored]
+        torch._foreach_copy_(self._columns[t], [*self._inputs, *results])
+        if self.actor.memory_keys:
+            self.actor.remember(outputs)
+
+    def receive(self, t: int) -> None:
+        step = self.env.receive() if self._in_background else self.env.step_arrays(self._actions)
+        self._outcomes["reward"][:, t, 0] = step.reward
+        self._outcomes["terminated"][:, t, 0] = step.terminated
+        self._outcomes["truncated"][:, t, 0] = step.truncated
+        arrays = self.actor.arrays
+        arrays["is_init"].fill(False)
+        if step.final:
+            for index, final in step.final.items():
+                self._ends += [
+                    (self._after[key], (index, t), torch.from_numpy(final[key].copy())) for key in final
+                ]
+            if self._look_ahead and (cut := [index for index in step.final if not step.terminated[index]]):
+                for index in cut:
+                    for key, array in step.final[index].items():
+                        arrays[key][index] = array
+                outputs = zip(self._ahead, self._look_ahead(), strict=False)
+                self._ends += [(ahead, (cut, t), output[cut]) for ahead, output in outputs]
+            arrays["is_init"][list(step.final)] = True
+        self.observe(step.observation)
+
+    def finish(self) -> None:
+        outputs = self._look_ahead()[: len(self._ahead)] if self._look_ahead else ()
+        torch._foreach_copy_(self._shifted, [*self._later, *outputs])
+        for column, place, value in self._ends:
+            column[place] = value.to(column.device)
+        self._ends.clear()
+
+    def observe(self, observation: Arrays) -> None:
+        for key, array in observation.items():
+            self.actor.arrays[key][...] = array

@@ -39,8 +39,10 @@ def derive(
                 if not torch.equal(buffer, before):
                     buffer.copy_(before)
             graph, captured = _simplify(module, fold_views=mode == "trace")
+            if examples[0].is_cuda:
+                return _for_cuda(graph, captured, mode)
             inputs = [*map(torch.clone, examples), *map(torch.clone, captured)]
-            if mode == "native" and (native := load_native(graph, inputs)) is not None:
+            if mode == "native" and examples[0].is_cpu and (native := load_native(graph, inputs)) is not None:
                 return lambda inputs: native(inputs + captured)
             script = _script(graph)
         except RuntimeError as error:
@@ -54,6 +56,12 @@ def derive(
             return script(*inputs, *captured)
 
     return run
+
+
+def _for_cuda(graph: fx.GraphModule, captured: list[Tensor], mode: CompileMode) -> Function:
+    """Callers replay this as a CUDA graph, so the time that Python spends on a call does not matter."""
+    function = torch.compile(graph, fullgraph=True, dynamic=False) if mode == "native" else graph
+    return torch.no_grad()(lambda inputs: function(*inputs, *captured))
 
 
 def _script(module: fx.GraphModule) -> Any:

@@ -1,5 +1,6 @@
 """Collects a segment, lets the algorithm learn from it, and repeats."""
 
+from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,10 @@ class GradientLearner(Learner):
         self.setup = setup = algorithm.setup
         self.algorithm = algorithm
         objectives = nn.ModuleList(algorithm.objectives()).to(setup.team.device)
-        self.updates = [Update(algorithm.loss, each, algorithm.mode, setup.team) for each in objectives]  # type: ignore[arg-type]
+        self.updates = [
+            Update(algorithm.loss, each, algorithm.mode, setup.team, algorithm.reward_scale)  # type: ignore[arg-type]
+            for each in objectives
+        ]
         self.steps = 0
         """The run's step count, with the segment that is being learned from."""
         self.own_steps = 0
@@ -44,7 +48,10 @@ class GradientLearner(Learner):
             ]:
                 if tensor.is_floating_point():
                     setup.team.average(tensor)
-        self.env = setup.make_env()
+        groups = setup.recipe.env.settings.groups or 1
+        with ExitStack() as opened:
+            self.envs = [opened.enter_context(closing(setup.make_env(groups))) for _ in range(groups)]
+            self._opened = opened.pop_all()
 
     @cached_property
     def buffer(self) -> Any:
@@ -59,7 +66,7 @@ class GradientLearner(Learner):
         algorithm = self.algorithm
         trunks = [module for module in algorithm.policy.modules() if isinstance(module, Trunk)]
         return VectorCollector(
-            self.env,
+            self.envs,
             algorithm.policy,
             algorithm.settings.segment_steps,
             seed=self.setup.seed("environments"),
@@ -67,6 +74,8 @@ class GradientLearner(Learner):
             next_keys=algorithm.next_keys,
             mode=algorithm.mode,
             device=self.setup.team.device,
+            # A buffer keeps its books in main memory, and reading them back would wait for the device.
+            batch_device="cpu" if self.setup.recipe.buffer else self.setup.team.device,
         )
 
     def advance(self, now: int, steps: int) -> int:
@@ -80,6 +89,8 @@ class GradientLearner(Learner):
             taken += collector.frames_per_batch
             self.own_steps += collector.frames_per_batch
             self.steps = now + taken * in_lockstep
+            if (rewards := self.algorithm.reward_scale) is not None:
+                rewards.observe(batch, team)
             self.algorithm.learn(batch, self)
             # Last, so that a batch is learned from as it was seen.
             for normalizer in self._normalizers:
@@ -90,13 +101,16 @@ class GradientLearner(Learner):
         """One optimiser step on a minibatch. Returns the loss's results that are not scalars."""
         return self.updates[objective](batch)
 
+    def restart_episodes(self) -> None:
+        self.collector.set_seed(self.setup.seed(f"episodes after {self.own_steps}"))
+
     def log(self, name: str, value: float) -> None:
         """Adds a value to a column of the metrics, where each row holds the mean since the last."""
         self._report.log(name, value)
 
     def report(self) -> Report:
         own, self._report = self._report, Report()
-        own.episodes = self.env.take_episodes()
+        own.episodes = [episode for env in self.envs for episode in env.take_episodes()]
         own.log("lr", float(self.updates[0].objective.lr.value))
         reports = [update.report() for update in self.updates]
         combined = Report.combine([own, *reports])
@@ -142,7 +156,7 @@ class GradientLearner(Learner):
         return shared
 
     def close(self) -> None:
-        self.env.close()
+        self._opened.close()
 
     def _refresh(self) -> None:
         for update in self.updates:

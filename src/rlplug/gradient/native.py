@@ -29,14 +29,12 @@ def load_native(
     """The compiled graph, or None if this machine cannot build it."""
     folder = Path(os.environ.get("RLPLUG_CACHE") or user_cache_path("rlplug"))
     path = folder / f"{_fingerprint(graph, inputs)}.pt2"
-    device = inputs[0].device
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # one worker builds; the others wait for it
             if not path.exists():
                 _build(graph, inputs, path)
-        index = -1 if device.index is None else device.index
-        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", device.type == "cpu", 1, index)
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1)
     except Exception as error:
         notice(f"Compiling failed, so the graph runs as a trace: {str(error).strip().splitlines()[0]}")
         return None
@@ -55,13 +53,11 @@ def _build(graph: fx.GraphModule, inputs: list[Tensor], path: Path) -> None:
 
 def _fingerprint(graph: fx.GraphModule, inputs: list[Tensor]) -> str:
     """Covers all that the machine code depends on: home folders are often shared by unlike machines."""
-    device = inputs[0].device
     facts = [
         graph.code,
         [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device.type) for tensor in inputs],
         torch.__version__,
         torch.get_num_threads(),
         sorted(torch.cpu.get_capabilities().items()),
-        torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -1,6 +1,8 @@
 """What a network plugin provides, and the trunk that the host makes of it."""
 
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
+from copy import copy
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 
 from rlplug.gradient.normalizer import Normalizer
 from rlplug.setup import Setup
-from rlplug.spaces import Spaces
+from rlplug.spaces import Field, Spaces
 
 
 class Network(nn.Module, ABC):
@@ -62,23 +64,60 @@ class KeptReLU(nn.Module):
         return after
 
 
+class Preprocessor(TensorDictModuleBase):
+    """Replaces observations with floats: images scaled to [0, 1], and all standardised under `normalize`."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.in_keys = self.out_keys = list(setup.spaces.observations)
+        if setup.recipe.network is not None and setup.recipe.network.settings.normalize:
+            for key, field in setup.spaces.observations.items():
+                self.add_module(key, Normalizer(key, field))
+
+    def prepare(self, key: str, observation: Tensor) -> Tensor:
+        if observation.dtype == torch.uint8:
+            observation = observation.float().mul_(1 / 255)
+        normalizer = self._modules.get(key)
+        return observation if normalizer is None else normalizer(observation)
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        """Those under "next" too."""
+        for part in (data, *([data["next"]] if ("next", self.in_keys[0]) in data.keys(True) else [])):
+            part.update({key: self.prepare(key, part[key]) for key in self.in_keys})
+        return data
+
+
 class Trunk(TensorDictModuleBase):
     """The recipe's network as a TensorDict module that writes feature vectors under `name`.
 
     It scales images to [0, 1], applies `normalize`, and runs the `lstm`: over the last dimension of a
     batch [environments, time], or for one step. `keep_activations` is only for an algorithm that learns
     from each batch once, with the weights that it acted with.
+
+    `reads_action` appends a continuous "action" to the observation's vector. `preprocessed` leaves the
+    observations to a `Preprocessor` before it, whose statistics several trunks and their targets can share.
     """
 
-    def __init__(self, setup: Setup, name: str = "features", *, keep_activations: bool = False) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        name: str = "features",
+        *,
+        keep_activations: bool = False,
+        reads_action: bool = False,
+        preprocessed: bool = False,
+    ) -> None:
         super().__init__()
-        choice = setup.recipe.network
+        choice, spaces = setup.recipe.network, copy(setup.spaces)
         assert choice is not None, "the algorithm's record needs `network` among its defaults"
-        self.name = name
-        self.observation_keys = list(setup.spaces.observations)
-        self.network: Network = choice.load()(choice.settings, setup.spaces)
-        normalized = setup.spaces.observations if choice.settings.normalize else {}
-        self.normalizers = nn.ModuleDict({key: Normalizer(key, field) for key, field in normalized.items()})
+        self.name, self.reads_action = name, reads_action
+        self.observation_keys = list(spaces.observations)
+        if reads_action:
+            size = spaces.action.shape[0] + spaces.observations.get("observation", Field((0,), None)).shape[0]
+            spaces.observations = spaces.observations | {"observation": Field((size,), spaces.action.dtype)}
+        self.network: Network = choice.load()(choice.settings, spaces)
+        self.normalizers = None if preprocessed else Preprocessor(setup)
+        self._is_mixed = setup.recipe.trainer.precision == "bf16-mixed"
         self.lstm = nn.LSTMCell(self.network.size, choice.settings.lstm) if choice.settings.lstm else None
         self.size: int = choice.settings.lstm or self.network.size
         relus = [
@@ -87,7 +126,8 @@ class Trunk(TensorDictModuleBase):
         self._relus = {f"{name}_kept_{index}": relu for index, relu in enumerate(relus)}
         self.kept_keys = list(self._relus)
         self._memory_key = f"{name}_memory"
-        self.in_keys = self.observation_keys + (["is_init", self._memory_key] if self.lstm else [])
+        self.in_keys = self.observation_keys + ["action"] * reads_action
+        self.in_keys += ["is_init", self._memory_key] if self.lstm else []
         self.out_keys = [name, *self._relus] + ([("next", self._memory_key)] if self.lstm else [])
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
@@ -95,9 +135,16 @@ class Trunk(TensorDictModuleBase):
             return data[key].flatten(0, data.ndim - 1)
 
         observations = {key: self._prepare(key, flat(key)) for key in self.observation_keys}
+        if self.reads_action:
+            vector = [observations["observation"]] if "observation" in observations else []
+            observations["observation"] = torch.cat([*vector, flat("action")], -1)
         for key, relu in self._relus.items():
             relu.kept, relu.recalled = [], flat(key) if key in data and torch.is_grad_enabled() else None
-        features = self.network(observations).unflatten(0, data.shape)
+        device = next(iter(observations.values())).device.type
+        is_low = self._is_mixed and self.training
+        with torch.autocast(device, torch.bfloat16, cache_enabled=False) if is_low else nullcontext():
+            features = self.network(observations)
+        features = features.float().unflatten(0, data.shape)
         for key, relu in self._relus.items():
             if relu.kept:
                 data[key] = relu.kept[0].unflatten(0, data.shape)
@@ -106,12 +153,9 @@ class Trunk(TensorDictModuleBase):
         return data
 
     def _prepare(self, key: str, observation: Tensor) -> Tensor:
-        is_image = observation.dtype == torch.uint8
-        if is_image:
-            observation = observation.float().mul_(1 / 255)
-        if key in self.normalizers:
-            observation = self.normalizers[key](observation)
-        return observation.movedim(-1, 1) if is_image else observation
+        if self.normalizers is not None:
+            observation = self.normalizers.prepare(key, observation)
+        return observation.movedim(-1, 1) if observation.ndim == 4 else observation
 
     def _remember(self, lstm: nn.LSTMCell, features: Tensor, data: TensorDictBase) -> Tensor:
         sequence = data if data.ndim == 2 else data.unsqueeze(1)
@@ -119,11 +163,13 @@ class Trunk(TensorDictModuleBase):
         memory = sequence.get(self._memory_key, None)
         memory = features.new_zeros(len(features), 2 * self.size) if memory is None else memory[:, 0]
         hidden, cell = memory.chunk(2, -1)
-        outputs = []
+        outputs, cells = [], []
         for inputs, going_on in zip(features.unbind(1), (~sequence["is_init"]).unbind(1), strict=True):
             hidden, cell = lstm(inputs, (hidden * going_on, cell * going_on))
             outputs.append(hidden)
-        if data.ndim == 2:
-            return torch.stack(outputs, 1)
-        data["next", self._memory_key] = torch.cat([hidden, cell], -1)
-        return hidden
+            cells.append(cell)
+        features = torch.stack(outputs, 1).reshape(*data.shape, -1)
+        memories = torch.cat([features, torch.stack(cells, 1).view_as(features)], -1)
+        # A copy, since the caller's "next" may be shared with a locked batch.
+        data["next"] = data.get("next", data.empty()).copy().set(self._memory_key, memories)
+        return features

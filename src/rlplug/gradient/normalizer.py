@@ -1,5 +1,6 @@
-"""Running standardisation of observations."""
+"""Running standardisation of observations, and scaling of rewards."""
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -34,6 +35,7 @@ class Normalizer(nn.Module):
         """Takes in a batch [environments, time], by Chan's rule for merging means and variances."""
         # Consecutive frames are nearly alike, so one for each environment is enough.
         samples = batch[self.key][:, -1] / 255 if self.is_image else batch[self.key].flatten(0, 1)
+        samples = samples.to(self.mean.device, non_blocking=True)
         mean = samples.mean(0)
         if team.average:
             team.average(mean)
@@ -46,3 +48,39 @@ class Normalizer(nn.Module):
         self.mean += weight * shift
         spread = variance + (1 - weight) * shift.square()
         self.variance.lerp_(spread.mean() if self.is_image else spread, weight)
+
+
+class RewardScale(nn.Module):
+    """Divides rewards by the root mean square of the discounted sum of past ones, and clips to [-10, 10].
+
+    Their deviation, which others use, is 0 for a constant reward.
+    """
+
+    count: Tensor
+    square: Tensor
+
+    def __init__(self, gamma: float, num_envs: int) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.sums = np.zeros(num_envs)
+        """For each environment, over its episode so far."""
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("square", torch.ones(()))
+
+    @property
+    def scale(self) -> Tensor:
+        return (self.square + 1e-12).sqrt()
+
+    def forward(self, reward: Tensor) -> Tensor:
+        return (reward / self.scale).clamp(-10, 10)
+
+    def observe(self, batch: TensorDictBase, team: Team) -> None:
+        rewards, starts = (batch[key].numpy(force=True)[..., 0].T for key in (("next", "reward"), "is_init"))
+        sums = np.empty(rewards.shape)
+        for t, discounts in enumerate(self.gamma * ~starts):
+            sums[t] = self.sums = discounts * self.sums + rewards[t]
+        square = self.square.new_full((), np.square(sums).mean())
+        if team.average:
+            team.average(square)
+        self.count += sums.size
+        self.square.lerp_(square, sums.size / self.count)

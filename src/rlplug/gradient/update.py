@@ -1,40 +1,21 @@
 """The one update step: loss, gradient, average over ranks, clip, optimiser."""
 
 import operator
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from rlplug.gradient.cuda import Replay, Staging, can_replay
 from rlplug.gradient.graph import Function, derive
+from rlplug.gradient.objective import Objective
 from rlplug.gradient.optimizers import RULES, OptimizerState
-from rlplug.gradient.schedule import Schedule, horizon
 from rlplug.learner import Report, Team
 from rlplug.recipe.tables import CompileMode
-from rlplug.setup import Setup
-
-
-class Objective(nn.Module):
-    """One optimiser: the parameters that it moves, and the losses whose sum it minimises.
-
-    `losses` are keys of the loss module's result; by default, all that begin with "loss".
-    `settings` is a `GradientSettings`; by default, the `[algorithm]` table.
-    """
-
-    def __init__(
-        self, setup: Setup, parameters: Iterable[Tensor], losses: Sequence[str] = (), settings: Any = None
-    ) -> None:
-        super().__init__()
-        self.moved = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
-        self.losses = losses
-        self.settings = settings = settings or setup.settings
-        if settings.lr_schedule == "linear":
-            self.lr = Schedule(settings.lr, 0.0, horizon(setup, "algorithm.lr_schedule"))
-        else:
-            self.lr = Schedule(settings.lr, settings.lr, 0)
 
 
 @dataclass
@@ -42,15 +23,32 @@ class _Graph:
     """The gradient function for batches of one shape, and what its results mean."""
 
     function: Function
-    scalars: list[str]
-    others: list[str]
+    scalars: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    totals: Tensor | None = None
+    """The sums of the scalars, and of the gradient's norm, over `count` updates."""
+    count: int = 0
+    apply: Function | None = None
+    staging: Staging | None = None
+    replay: Callable[[], Sequence[Tensor]] | None = None
+    batch: TensorDictBase | None = None
+    """A locked batch that is refilled in place, whose tensors are `inputs`."""
+    inputs: list[Tensor] = field(default_factory=list)
 
 
 class Update:
     """Minimises one objective. Its parameters become views of one flat tensor."""
 
-    def __init__(self, loss: nn.Module, objective: Objective, mode: CompileMode, team: Team) -> None:
+    def __init__(
+        self,
+        loss: nn.Module,
+        objective: Objective,
+        mode: CompileMode,
+        team: Team,
+        reward_scale: nn.Module | None = None,
+    ) -> None:
         self.loss, self.objective, self.mode, self.team = loss, objective, mode, team
+        self.reward_scale = reward_scale
         self.weights = _flatten([parameter.detach() for parameter in objective.moved], objective.moved)
         """What the network reads. With shared state it is a private copy, refreshed after each update."""
         offset = 0
@@ -60,25 +58,17 @@ class Update:
         averages = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.state = OptimizerState(self.weights, *averages, self.weights.new_zeros(2))
         self._graphs: dict[Any, _Graph] = {}
-        self._bound: tuple[TensorDictBase, _Graph, list[Tensor]] | None = None
-        self._apply: Function | None = None
-        self._scalars: list[str] = []
-        self._totals = torch.zeros(0)
-        self._count = 0
 
     def __call__(self, batch: TensorDictBase) -> dict[str, Tensor]:
         """Takes one step. Returns those results of the loss that are not scalars, such as priorities."""
         graph, inputs = self._bind(batch)
-        gradient, scalars, *others = graph.function(inputs)
-        if self.team.average:
-            self.team.average(gradient)  # a traced gradient never passes DDP's own reducer
-        if self._apply is None:
-            self._scalars, self._totals = [*graph.scalars, "grad_norm"], scalars.new_zeros(len(scalars) + 1)
-        arguments = [gradient, scalars, self._totals, self.objective.lr.value, *self.state]
-        arguments += [] if self.weights is self.state.weights else [self.weights]
-        self._apply = self._apply or derive(self._step, arguments, self.mode)
-        self._apply(arguments)
-        self._count += 1
+        if graph.staging is None:
+            others = self._descend(graph, graph.function(inputs))
+        else:
+            assert graph.replay is not None
+            graph.staging.fill(inputs)
+            others = self._descend(graph, graph.replay()) if self.team.average else graph.replay()
+        graph.count += 1
         return dict(zip(graph.others, others, strict=True))
 
     def refresh(self) -> None:
@@ -86,33 +76,56 @@ class Update:
             self.weights.copy_(self.state.weights)
 
     def report(self) -> Report:
-        report = Report(updates=self._count)
-        if self._count:
-            for name, total in zip(self._scalars, self._totals.tolist(), strict=True):
-                report.log(name, total, self._count)
-            self._totals.zero_()
-            self._count = 0
+        report = Report()
+        for graph in self._graphs.values():
+            if graph.count and graph.totals is not None:
+                for name, total in zip([*graph.scalars, "grad_norm"], graph.totals.tolist(), strict=True):
+                    report.log(name, total, graph.count)
+                report.updates += graph.count
+                graph.totals.zero_()
+                graph.count = 0
         return report
 
-    def _bind(self, batch: TensorDictBase) -> tuple[_Graph, list[Tensor]]:
-        # A locked TensorDict that is refilled in place need not be searched again.
-        if self._bound is not None and self._bound[0] is batch:
-            return self._bound[1:]
-        items = dict(batch.items(include_nested=True, leaves_only=True))
-        inputs = [tensor.to(self.weights.device).contiguous() for tensor in items.values()]
-        signature = tuple((key, tensor.shape, tensor.dtype) for key, tensor in items.items())
-        if signature not in self._graphs:
-            self._graphs[signature] = self._record(list(items), batch.shape, inputs)
-        if batch.is_locked and all(map(operator.is_, inputs, items.values())):
-            self._bound = batch, self._graphs[signature], inputs
-        return self._graphs[signature], inputs
+    def _descend(self, graph: _Graph, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        gradient, scalars, *others = results
+        if self.team.average:
+            self.team.average(gradient)  # a traced gradient never passes DDP's own reducer
+        if graph.totals is None:
+            graph.totals = scalars.new_zeros(len(scalars) + 1)
+        arguments = [gradient, scalars, graph.totals, self.objective.lr.value, *self.state]
+        arguments += [] if self.weights is self.state.weights else [self.weights]
+        graph.apply = graph.apply or derive(self._step, arguments, self.mode)
+        graph.apply(arguments)
+        return others
 
-    def _record(self, keys: list[Any], shape: torch.Size, examples: list[Tensor]) -> _Graph:
-        moved, chosen = self.objective.moved, self.objective.losses
+    def _bind(self, batch: TensorDictBase) -> tuple[_Graph, list[Tensor]]:
+        for graph in self._graphs.values():
+            if graph.batch is batch:
+                return graph, graph.inputs
+        items = dict(batch.items(include_nested=True, leaves_only=True))
+        device = self.weights.device
+        is_staged = can_replay(str(device), self.mode)
+        inputs = [(tensor if is_staged else tensor.to(device)).contiguous() for tensor in items.values()]
+        signature = tuple((key, tensor.shape, tensor.dtype, tensor.device) for key, tensor in items.items())
+        if signature not in self._graphs:
+            staging = Staging(inputs, device) if is_staged else None
+            self._graphs[signature] = self._record(list(items), batch.shape, inputs, staging)
+        graph = self._graphs[signature]
+        if batch.is_locked and all(map(operator.is_, inputs, items.values())):
+            graph.batch, graph.inputs = batch, inputs
+        return graph, inputs
+
+    def _record(
+        self, keys: list[Any], shape: torch.Size, examples: list[Tensor], staging: Staging | None
+    ) -> _Graph:
+        moved, chosen, loss = self.objective.moved, self.objective.losses, self.objective.loss or self.loss
 
         def gradient(inputs: list[Tensor]) -> list[Tensor]:
+            batch = TensorDict(dict(zip(keys, inputs, strict=True)), shape)
+            if self.reward_scale is not None and ("next", "reward") in keys:
+                batch["next", "reward"] = self.reward_scale(batch["next", "reward"])
             with torch.enable_grad():
-                results = dict(self.loss(TensorDict(dict(zip(keys, inputs, strict=True)), shape)).items())
+                results = dict(loss(batch).items())
                 first, *rest = (results[key] for key in chosen or results if chosen or key.startswith("loss"))
                 gradients = torch.autograd.grad(sum(rest, first), moved, materialize_grads=True)
             graph.scalars = [key for key, value in results.items() if value.ndim == 0]
@@ -120,7 +133,13 @@ class Update:
             scalars = torch.stack([results[key].detach() for key in graph.scalars])
             return [_flatten(gradients, moved), scalars, *(results[key].detach() for key in graph.others)]
 
-        graph = _Graph(gradient, [], [])
+        graph = _Graph(gradient, staging=staging)
+        if staging is not None:
+            staging.fill(examples)
+            examples = staging.tensors
+            # Ranks meet between the gradient and the step, which one replay then cannot span.
+            finish = (lambda results: results) if self.team.average else partial(self._descend, graph)
+            graph.replay = Replay(lambda: finish(graph.function(examples)))
         graph.function = derive(gradient, examples, self.mode, self.loss.buffers())
         return graph
 

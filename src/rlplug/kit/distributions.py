@@ -63,3 +63,29 @@ class Gaussian(Distribution):
 
     def entropy(self) -> Tensor:
         return (self.scale.log() + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+
+
+class SquashedGaussian(Distribution):
+    """The tanh of a `Gaussian` (Haarnoja et al., 2018). It scores only its own samples, as it draws them."""
+
+    has_rsample = True
+
+    def __init__(self, loc: Tensor, log_scale: Tensor) -> None:
+        self.loc, self.log_scale = loc, log_scale
+        super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.loc.tanh()
+
+    deterministic_sample = mode
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.rsample_and_log_prob(sample_shape)[0]
+
+    def rsample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Tensor, Tensor]:
+        noise = torch.randn((*sample_shape, *self.loc.shape), device=self.loc.device)
+        raw = self.loc.addcmul(self.log_scale.exp(), noise)
+        # The logarithm of tanh's slope is 2 (log 2 - x - softplus(-2 x)), which stays finite far out.
+        each = 2 * (raw + torch.nn.functional.softplus(-2 * raw)) - 0.5 * noise.square() - self.log_scale
+        return raw.tanh(), each.sum(-1) - raw.shape[-1] * math.log(4 * math.sqrt(2 * math.pi))

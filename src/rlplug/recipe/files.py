@@ -1,7 +1,7 @@
 """Reads recipe files, follows `extends` and applies overrides, remembering where each key came from."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,7 @@ class Draft:
     source: str
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
+    env_function: Callable[..., Any] | None = None
 
     def origin(self, key: str) -> str:
         """The file or option that last set a dotted key."""
@@ -78,6 +79,16 @@ class Draft:
         for part in reversed(inner):
             value = {part: value}
         self.merge({table: value}, origin)
+
+    def use_env(self, function: Callable[..., Any]) -> None:
+        """Has a function make the environment. The id names it, so an importable one is found again."""
+        if not callable(function) or (hasattr(function, "step") and not isinstance(function, type)):
+            raise UserError(
+                f"env should make a new environment each time, as `lambda: MyEnv()` does, not be {function!r}"
+            )
+        named = function if hasattr(function, "__qualname__") else type(function)
+        self.override("env.id", f"{named.__module__}:{named.__qualname__}", "env")
+        self.env_function = function
 
     def merge(self, tables: Mapping[str, Any], origin: str) -> None:
         for name, table in _lower_keys(tables, origin).items():

@@ -65,8 +65,8 @@ class TrainerSettings(Settings):
     """Machines in the job."""
     strategy: Literal["auto", "ddp"] = "auto"
     """With "auto", "ddp" when there are several ranks."""
-    precision: Literal["32-true"] = "32-true"
-    """Floating-point format."""
+    precision: Literal["32-true", "bf16-mixed"] = "32-true"
+    """With "bf16-mixed" the network trains in bfloat16; its weights, heads and losses stay float32."""
 
     @property
     def ranks_per_node(self) -> int:

@@ -42,11 +42,19 @@ def read_draft(
 
 @contextmanager
 def blame(draft: Draft, default_key: str | None = None) -> Iterator[None]:
-    """Puts the file and the key in front of a `UserError`, and treats a missing package as one."""
+    """`blame_key`, which also treats a missing package as bad input."""
     try:
-        yield
+        with blame_key(draft, default_key):
+            yield
     except ModuleNotFoundError as error:
         raise UserError(f"{draft.source}: needs a package that is not installed: {error}") from error
+
+
+@contextmanager
+def blame_key(draft: Draft, default_key: str | None = None) -> Iterator[None]:
+    """Puts the file and the key in front of a `UserError`."""
+    try:
+        yield
     except UserError as error:
         if (key := error.key or default_key) is None:
             raise
@@ -104,6 +112,11 @@ def check_processes(recipe: Recipe, draft: Draft) -> None:
     with blame(draft, "trainer.devices"):
         if runner.load().asynchronous and (trainer.ranks > 1 or trainer.strategy == "ddp"):
             raise UserError(f'the {runner.name} runner starts its own workers, and takes no ranks or "ddp"')
+    with blame(draft, "env.single_instance"):
+        if recipe.env.settings.single_instance and recipe.learners_per_node > 1:
+            raise UserError("allows one worker or rank only. Set runner.workers or trainer.devices to 1.")
+        if recipe.env.settings.single_instance and recipe.evaluation.env:
+            raise UserError("has evaluation borrow the training environment, so evaluation.env cannot differ")
     with blame(draft, "runner"):
         fit = psutil.virtual_memory().total // BYTES_PER_PROCESS
         if recipe.learners_per_node > fit:
@@ -112,8 +125,9 @@ def check_processes(recipe: Recipe, draft: Draft) -> None:
 
 def evaluation_env_settings(recipe: Recipe, draft: Draft) -> Any:
     """The `[env]` table with the changes that `evaluation.env` asks for."""
+    copies = 1 if recipe.env.settings.single_instance else EVALUATION_ENVS
     changes = {key.lower(): value for key, value in recipe.evaluation.env.items()}
-    given = merged(recipe.env.settings.model_dump() | {"num_envs": EVALUATION_ENVS}, changes)
+    given = merged(recipe.env.settings.model_dump() | {"num_envs": copies}, changes)
     return _settings(draft, "evaluation.env", recipe.env.entry.plugin.settings, given, {})
 
 

@@ -14,8 +14,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from rlplug import run_folder
 from rlplug.agent import Agent
 from rlplug.errors import Stopped
-from rlplug.evaluation import Evaluator
+from rlplug.evaluation import Evaluator, info_means
 from rlplug.learner import Report
+from rlplug.machine import STOP_SIGNALS
 from rlplug.training.csv_logger import MetricsCSV
 from rlplug.training.module import Training
 
@@ -52,9 +53,13 @@ class Folder(Callback):
 class Evaluation(ChunkCallback):
     """Scores the agent on the first rank, keeps the best, and stops the run at its target."""
 
-    def __init__(self, evaluator: Evaluator, agent: Agent, folder: Folder) -> None:
+    def __init__(self, evaluator: Evaluator, agent: Agent | None, folder: Folder) -> None:
         self.evaluator, self.agent, self.folder = evaluator, agent, folder
         self.best = -math.inf
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero:
+            self.evaluator.open()  # if this fails, it should be now and not after hours of training
 
     def after_chunk(self, training: Training) -> None:
         trainer, recipe = training.trainer, training.recipe
@@ -79,11 +84,15 @@ class Evaluation(ChunkCallback):
             if training.own_signal:
                 raise InterruptedError
 
+        assert self.agent is not None
         self.agent.load_state_dict(training.runner.learner.agent_state())
         try:
             return self.evaluator.score(self.agent, training.run_setup.seed("evaluation"), poll).mean
         except InterruptedError:
             return None
+        finally:
+            if training.recipe.env.settings.single_instance:
+                training.runner.learner.restart_episodes()
 
 
 class Metrics(ChunkCallback):
@@ -102,6 +111,7 @@ class Metrics(ChunkCallback):
         if pending.episodes:
             row["episode_return"] = fmean(episode.score for episode in pending.episodes)
             row["episode_length"] = fmean(episode.length for episode in pending.episodes)
+            row |= info_means(pending.episodes)
         if training.eval_return is not None:
             row["eval_return"] = training.eval_return
         row |= {name: total / count for name, (total, count) in pending.metrics.items()}
@@ -138,7 +148,7 @@ class Signals(Callback):
     def __init__(self, training: Training) -> None:
         self.training = training
         is_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
-        numbers = [signal.SIGINT, signal.SIGTERM] if is_main else []
+        numbers = STOP_SIGNALS if is_main else []
         self._originals = {number: signal.signal(number, self._handle) for number in numbers}
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:

@@ -1,19 +1,39 @@
 """Several ranks under Lightning's DDP strategy. As a program, this module is one of the later ranks."""
 
-import json
 import os
+import pickle
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import cloudpickle
 import torch
+from lightning.fabric.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from lightning.pytorch.strategies import DDPStrategy
 
+from rlplug.console import quiet_libraries
+from rlplug.errors import Stopped
+from rlplug.job import Job
 from rlplug.machine import main_module
-from rlplug.recipe.model import Recipe
 
 HANDOVER = "RLPLUG_RANK_JOB"
+
+
+def cluster(ranks: int) -> ClusterEnvironment:
+    """Lightning's own search would also start MPI, wherever mpi4py is installed."""
+    if ranks > 1 and TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment()
+    if ranks > 1 and SLURMEnvironment.detect():
+        return SLURMEnvironment(auto_requeue=False)
+    return LightningEnvironment()
 
 
 class OwnReductionDDP(DDPStrategy):
@@ -24,12 +44,15 @@ class OwnReductionDDP(DDPStrategy):
         self._launching = ExitStack()
 
     @contextmanager
-    def launching(self, recipe: Recipe) -> Iterator[None]:
+    def launching(self, job: Job) -> Iterator[None]:
         """Surrounds a fit, and leaves the process as it was, so that it can run another job."""
         environment = dict(os.environ)
-        os.environ[HANDOVER] = json.dumps({"recipe": recipe.tables(), "path": sys.path})
         try:
-            with self._launching:
+            with TemporaryDirectory() as folder, self._launching:
+                # The job itself and not its recipe, so that what a script or a notebook defined arrives too.
+                pickled = cloudpickle.dumps(replace(job, agent=None))
+                Path(folder, "job").write_bytes(pickle.dumps((sys.path, pickled)))
+                os.environ[HANDOVER] = folder
                 self._launching.enter_context(main_module(__name__))
                 yield
         finally:
@@ -47,14 +70,14 @@ class OwnReductionDDP(DDPStrategy):
 
 
 def main() -> None:
-    from rlplug.api import run_draft
-    from rlplug.errors import Stopped
-    from rlplug.recipe.validation import read_draft
+    from rlplug.training.trainer import train
 
-    handover: dict[str, Any] = json.loads(os.environ[HANDOVER])
-    sys.path[:] = handover["path"]
-    with suppress(Stopped):  # rank 0 reports it, and Lightning would kill rank 0 if this one failed
-        run_draft(read_draft(handover["recipe"]), None, quiet=True)
+    sys.path[:], pickled = pickle.loads(Path(os.environ[HANDOVER], "job").read_bytes())
+    job: Job = pickle.loads(pickled)
+    choice = job.setup.recipe.runner
+    # Rank 0 reports a stop, and Lightning would kill rank 0 if this one failed.
+    with suppress(Stopped), quiet_libraries(), closing(choice.load()(choice.settings)) as runner:
+        train(job, runner, None, quiet=True)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ from rlplug.training.callbacks import (
 )
 from rlplug.training.module import Training
 from rlplug.training.progress import ProgressDisplay, learning_curve
-from rlplug.training.ranks import OwnReductionDDP
+from rlplug.training.ranks import OwnReductionDDP, cluster
 
 LIBRARIES = ("rlplug", "torch", "torchrl", "tensordict", "lightning", "gymnasium", "numpy")
 
@@ -42,7 +42,7 @@ def train(job: Job, runner: Runner, out: Path | None, quiet: bool) -> Run | None
         )
         evaluation = Evaluation(evaluator, job.agent, folder)
         try:
-            _fit(training, [folder, evaluation, Metrics(), LatestCheckpoint(folder)], quiet)
+            _fit(job, training, [evaluation, folder, Metrics(), LatestCheckpoint(folder)], quiet)
             if signal := training.signal or training.own_signal:
                 raise Stopped(signal)
             if folder.path is None:
@@ -68,7 +68,7 @@ def train(job: Job, runner: Runner, out: Path | None, quiet: bool) -> Run | None
     return run
 
 
-def _fit(training: Training, callbacks: list[Callback], quiet: bool) -> None:
+def _fit(job: Job, training: Training, callbacks: list[Callback], quiet: bool) -> None:
     settings = training.recipe.trainer
     with ExitStack() as stack:
         for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
@@ -77,14 +77,17 @@ def _fit(training: Training, callbacks: list[Callback], quiet: bool) -> None:
         strategy: Any = "auto"
         if settings.ranks > 1 or settings.strategy == "ddp":
             strategy = OwnReductionDDP()
-            stack.enter_context(strategy.launching(training.recipe))
+            stack.enter_context(strategy.launching(job))
         callbacks = [stack.enter_context(closing(Signals(training))), *callbacks]
         if not quiet:
             callbacks = [*callbacks, stack.enter_context(closing(ProgressDisplay()))]
         trainer = Trainer(
-            **settings.model_dump() | {"strategy": strategy},
+            # Not its precision, which would reach returns and log-probabilities too. `Trunk` sees to that.
+            **settings.model_dump(exclude={"strategy", "precision"}),
+            strategy=strategy,
+            benchmark=settings.accelerator == "cuda" or None,
             callbacks=callbacks,
-            plugins=[StreamingCheckpointIO()],
+            plugins=[StreamingCheckpointIO(), cluster(settings.ranks)],
             max_epochs=-1,
             logger=False,
             enable_checkpointing=False,

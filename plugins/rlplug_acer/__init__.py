@@ -1,0 +1,53 @@
+"""Actor-critic with experience replay (Wang et al., 2017)."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from rlplug import AlgorithmPlugin, Fraction, GradientSettings, hookimpl
+
+
+class AcerSettings(GradientSettings):
+    segment_steps: PositiveInt = 20
+    """Steps that each environment takes between two rounds of learning, and in a replayed sequence."""
+    max_grad_norm: NonNegativeFloat = 10
+    replay_ratio: Annotated[float, Field(ge=0, le=1000)] = 4
+    """The mean of the Poisson number of replayed updates after each on-policy one."""
+    sequences: PositiveInt | None = None
+    """Sequences in a replayed update. Default: `env.num_envs`."""
+    learning_starts: NonNegativeInt = 1000
+    """Steps before the first update from the buffer."""
+    truncation: PositiveFloat = 10
+    """The largest importance weight in the policy gradient. What it cuts off goes to the bias correction."""
+    trust_region: NonNegativeFloat = 1
+    """The limit on each step's first-order change in KL divergence from the average policy; 0 for none."""
+    average_decay: Fraction = 0.99
+    """The share of the average policy's weights that an update keeps."""
+    entropy_weight: NonNegativeFloat = 0.01
+    """For discrete actions: weight of the entropy bonus."""
+    value_weight: PositiveFloat = 0.25
+    """Weight of the critic's squared error."""
+    shared_trunk: bool | None = None
+    """One network under both heads, rather than one each. Default: shared if there are images."""
+    std: PositiveFloat = 0.3
+    """For continuous actions: the policy's fixed deviation. An action's range counts as -1 to 1."""
+    dueling_samples: PositiveInt = 5
+    """For continuous actions: actions drawn to centre the advantage."""
+
+
+@hookimpl
+def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
+    yield AlgorithmPlugin(
+        name="acer",
+        summary="Actor-critic with experience replay, Retrace and a trust region",
+        settings=AcerSettings,
+        implementation="rlplug_acer.algorithm:Acer",
+        actions=("discrete", "multi-discrete", "continuous"),
+        defaults={
+            "env": {"num_envs": 8},
+            "network": {},
+            "buffer": {"name": "sequence"},
+            "runner": {"name": "sync"},
+        },
+    )

@@ -1,0 +1,117 @@
+"""Proximal policy optimisation (Schulman et al., 2017) on TorchRL's `ClipPPOLoss`."""
+
+from math import ceil
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictSequential
+from torch import Tensor, nn
+from torchrl.objectives import ClipPPOLoss
+
+from rlplug import GradientAlgorithm, GradientLearner, Schedule, Setup, horizon
+from rlplug.kit import advantages
+from rlplug_actor_critic import PpoSettings
+from rlplug_actor_critic.heads import make_networks
+
+
+class PpoLoss(ClipPPOLoss):
+    """`ClipPPOLoss` on the heads alone, after one pass through the trunks, and with no test of a value."""
+
+    clip_value: float
+
+    def __init__(self, trunks: nn.Module, actor: Any, critic: Any, setup: Setup) -> None:
+        settings: PpoSettings = setup.settings
+        super().__init__(
+            actor,
+            critic,
+            entropy_coeff=settings.entropy_weight,
+            critic_coeff=settings.value_weight,
+            loss_critic_type="l2",
+            normalize_advantage=settings.normalize_advantages,
+            reduction=settings.reduction,
+            log_explained_variance=False,
+            functional=False,
+        )
+        del self.clip_value  # a tensor, on which the loss would branch
+        self.clip_value = settings.value_clip
+        falls = settings.clip_schedule == "linear"
+        steps = horizon(setup, "algorithm.clip_schedule") if falls else 0
+        self.clip = Schedule(settings.clip, 0 if falls else settings.clip, steps)
+        self.trunks = trunks
+
+    @property
+    def _clip_bounds(self) -> tuple[Tensor, Tensor]:
+        return (-self.clip.value).log1p(), self.clip.value.log1p()
+
+    def _get_entropy(self, dist: Any, adv_shape: torch.Size) -> Tensor:
+        return dist.entropy().unsqueeze(-1)
+
+    def _log_weight(self, *args: Any, **kwargs: Any) -> Any:
+        log_ratio, distribution, _, correction = super()._log_weight(*args, **kwargs)
+        # Unlike -log ratio, this estimate of the divergence is never negative, and varies far less.
+        return log_ratio, distribution, log_ratio.expm1() - log_ratio, correction
+
+    def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        results = super().forward(self.trunks(batch.copy())).exclude("ESS", "max_ratio", "mean_ratio")
+        return results.set("divergence", results["kl_approx"][None])
+
+
+class Ppo(GradientAlgorithm):
+    traceable = True
+    keys = ("action_log_prob",)
+    next_keys = ("state_value",)
+    settings: PpoSettings
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        trunks, actor, critic = make_networks(setup)
+        self.policy = TensorDictSequential(trunks, actor, critic)
+        self.loss = PpoLoss(trunks, actor, critic, setup)
+        self._sequence_shape: list[int] = []
+        if trunks[0].lstm is not None:
+            steps, longest = self.settings.segment_steps, self.settings.sequence_steps
+            self._sequence_shape = [max(n for n in range(1, min(steps, longest) + 1) if steps % n == 0)]
+        self._minibatches: dict[int, tuple[TensorDictBase, list[Tensor]]] = {}
+
+    @classmethod
+    def planned_updates(cls, setup: Setup) -> int:
+        settings = setup.settings
+        segment = setup.recipe.env.settings.num_envs * settings.segment_steps
+        return super().planned_updates(setup) * settings.epochs * ceil(segment / settings.batch_size)
+
+    def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
+        settings, team = self.settings, self.setup.team
+        columns = self._columns(batch, learner)
+        count = len(columns["action"])
+        parts = min(ceil(batch.numel() / settings.batch_size), count)
+        for _ in range(settings.epochs):
+            for rows in torch.randperm(count, device=team.device).tensor_split(parts):
+                divergence = learner.update(self._gather(columns, rows))["divergence"]
+                if settings.max_kl:
+                    if team.average:
+                        team.average(divergence)
+                    if divergence > settings.max_kl:
+                        return
+
+    def _columns(self, batch: TensorDictBase, learner: GradientLearner) -> dict[str, Tensor]:
+        """What the loss reads, with one row for each step or, under an LSTM, for each sequence."""
+        after, values = batch["next"].copy(), batch["state_value"]
+        if self.reward_scale is not None:
+            after["reward"] = self.reward_scale(after["reward"])
+        advantage = advantages(values, after, self.settings.gamma, self.settings.gae_lambda)
+        columns = dict(batch.exclude("next").items(), advantage=advantage, value_target=advantage + values)
+        if batch.numel() > 1:
+            spreads = advantage.var(), columns["value_target"].var()
+            learner.log("explained_variance", float(1 - spreads[0] / (spreads[1] + 1e-8)))
+        return {key: it.view(-1, *self._sequence_shape, *it.shape[2:]) for key, it in columns.items()}
+
+    def _gather(self, columns: dict[str, Tensor], rows: Tensor) -> TensorDictBase:
+        if len(rows) not in self._minibatches:
+            tensors = {key: column[rows] for key, column in columns.items()}
+            minibatch = TensorDict(tensors, [len(rows), *self._sequence_shape]).lock_()
+            self._minibatches[len(rows)] = minibatch, list(tensors.values())
+        minibatch, targets = self._minibatches[len(rows)]
+        for column, target in zip(columns.values(), targets, strict=True):
+            torch.index_select(column, 0, rows, out=target)
+        return minibatch

@@ -1,0 +1,36 @@
+"""When an off-policy algorithm learns from its buffer."""
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlplug import GradientAlgorithm, GradientLearner, Setup, UserError
+
+
+class ReplayAlgorithm(GradientAlgorithm):
+    """Stores each segment, and learns from the samples that are due. Its settings are `ReplaySettings`."""
+
+    @classmethod
+    def check_resources(cls, setup: Setup) -> None:
+        algorithm, buffer = setup.recipe.algorithm, setup.recipe.buffer
+        if buffer is not None and getattr(buffer.load(), "samples_sequences", False):
+            raise UserError(f"{algorithm.name} replays single transitions, not sequences", "buffer.name")
+        super().check_resources(setup)
+
+    @classmethod
+    def planned_updates(cls, setup: Setup) -> int:
+        segment = setup.recipe.env.settings.num_envs * setup.settings.segment_steps
+        return int(super().planned_updates(setup) * segment / setup.settings.steps_per_update)
+
+    def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
+        settings, buffer = self.settings, learner.buffer
+        buffer.extend(batch)
+        if learner.steps <= settings.learning_starts:
+            return
+        period = settings.steps_per_update
+        for _ in range(int(learner.own_steps // period - (learner.own_steps - batch.numel()) // period)):
+            sample = buffer.sample(settings.batch_size)
+            buffer.update_priority(sample["index"], self.learn_from(sample, learner))
+
+    def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> Tensor:
+        """Gives each transition's priority. By default it is one update, whose loss has "priority"."""
+        return learner.update(sample)["priority"]

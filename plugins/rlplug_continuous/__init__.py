@@ -1,0 +1,59 @@
+"""Off-policy actor-critics for continuous actions, with twin critics: `sac` and `td3`."""
+
+from collections.abc import Iterator
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from rlplug import AlgorithmPlugin, Fraction, hookimpl
+from rlplug_buffers import ReplaySettings
+
+
+class TwinSettings(ReplaySettings):
+    segment_steps: PositiveInt = 1
+    lr: PositiveFloat = 3e-4
+    max_grad_norm: NonNegativeFloat = 0
+    batch_size: PositiveInt = 256
+    steps_per_update: PositiveFloat = 1
+    target_rate: Fraction = 0.005
+    """The share of the way that a target network moves toward its source, at each of its updates."""
+
+
+class SacSettings(TwinSettings):
+    temperature: PositiveFloat = 1
+    """Weight of the entropy: its first value, if it is learned."""
+    learn_temperature: bool = True
+    """Adjust the temperature so that the entropy approaches `target_entropy`."""
+    target_entropy: float | None = None
+    """For actions that range from -1 to 1. Default: minus the number of their dimensions."""
+
+
+class Td3Settings(TwinSettings):
+    lr: PositiveFloat = 1e-3
+    exploration_noise: NonNegativeFloat = 0.1
+    """Deviation of the noise on an action in training. An action's range counts as -1 to 1."""
+    target_noise: NonNegativeFloat = 0.2
+    """Deviation of the noise on the next action in a target."""
+    target_noise_clip: NonNegativeFloat = 0.5
+    """The limit of that noise."""
+    policy_delay: PositiveInt = 2
+    """Updates of the critics for each update of the actor and the targets."""
+
+
+@hookimpl
+def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
+    for name, settings, implementation, summary in (
+        ("sac", SacSettings, "sac:Sac", "Soft actor-critic"),
+        ("td3", Td3Settings, "td3:Td3", "Twin delayed deterministic policy gradient"),
+    ):
+        yield AlgorithmPlugin(
+            name=name,
+            summary=summary,
+            settings=settings,
+            implementation=f"rlplug_continuous.{implementation}",
+            actions=("continuous",),
+            defaults={
+                "network": {"hidden": [256, 256], "activation": "relu", "init": "uniform"},
+                "buffer": {"name": "uniform"},
+                "runner": {"name": "sync"},
+            },
+        )

@@ -1,0 +1,83 @@
+"""Soft actor-critic (Haarnoja et al., 2018), in its second form, on TorchRL's `SACLoss`."""
+
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import InteractionType, ProbabilisticTensorDictModule, TensorDictModule
+from tensordict.nn import ProbabilisticTensorDictSequential as Sequential
+from torch import Tensor, nn
+from torchrl.objectives import SACLoss
+
+from rlplug import GradientLearner, Preprocessor, Setup, Trunk
+from rlplug.kit import Follower, SquashedGaussian
+from rlplug_buffers.replay import ReplayAlgorithm
+from rlplug_continuous import SacSettings
+from rlplug_continuous.parts import Policy, make_critics, weigh
+
+
+class MeanAndLogScale(nn.Linear):
+    def forward(self, features: Tensor) -> Any:
+        mean, log_scale = super().forward(features).chunk(2, -1)
+        return mean, log_scale.clamp(-20, 2)
+
+
+class SacLoss(SACLoss):
+    """Each of the three losses reaches its own parameters only, so one optimiser can minimise their sum."""
+
+    def __init__(self, setup: Setup) -> None:
+        settings: SacSettings = setup.settings
+        critics, (size,) = make_critics(setup), setup.spaces.action.shape
+        trunk, parameters = Trunk(setup, preprocessed=True), ["loc", "log_scale"]
+        actor = Sequential(
+            trunk,
+            TensorDictModule(MeanAndLogScale(trunk.size, 2 * size), [trunk.name], parameters),
+            ProbabilisticTensorDictModule(
+                parameters,
+                ["action"],
+                distribution_class=SquashedGaussian,
+                default_interaction_type=InteractionType.RANDOM,
+            ),
+        )
+        super().__init__(
+            actor,
+            critics,
+            loss_function="l2",
+            alpha_init=settings.temperature,
+            fixed_alpha=not settings.learn_temperature,
+            target_entropy=-float(size) if settings.target_entropy is None else settings.target_entropy,
+            reduction="none",
+            scalar_output_mode="exclude",
+            use_prioritized_weights=False,
+            deactivate_vmap=True,
+        )
+        self.make_value_estimator(gamma=settings.gamma)
+        self.target_entropy  # noqa: B018 - made on first use, which should not be in a recording
+        self.preprocessor = Preprocessor(setup)
+
+    def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        batch = self.preprocessor(batch.copy())
+        critic_losses, errors = self.qvalue_v2_loss(batch)
+        actor_losses, sampled = self.actor_loss(batch)
+        return TensorDict(
+            loss_critic=weigh(critic_losses, batch) / 2,
+            loss_actor=actor_losses.mean(),
+            loss_temperature=self.alpha_loss(sampled["log_prob"]).mean(),
+            temperature=self._alpha,
+            entropy=-sampled["log_prob"].mean(),
+            priority=errors["td_error"],
+        )
+
+
+class Sac(ReplayAlgorithm):
+    traceable = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.loss = SacLoss(setup)
+        self.policy = Policy(setup, self.loss)
+        self._targets = Follower(self.loss, "qvalue_network")
+
+    def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> Tensor:
+        priorities = super().learn_from(sample, learner)
+        self._targets.step(self.settings.target_rate)
+        return priorities

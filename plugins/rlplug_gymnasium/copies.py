@@ -1,0 +1,173 @@
+"""Copies of an environment, stepped in a plain loop. Nothing here imports torch."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import numpy as np
+
+from rlplug import Array, Arrays, Spaces, Step, TrainingError, UserError
+from rlplug_gymnasium import GymnasiumSettings
+from rlplug_gymnasium.contract import check_observation
+from rlplug_gymnasium.maker import Maker, close, is_torchrl
+
+MASK = "action_mask"
+Outcome = tuple[Step, Array, dict[int, dict[str, float]]]
+"""A step, its rewards before any wrapper changed them, and the numbers to log for each episode it ended."""
+
+
+class Batch(Protocol):
+    spaces: Spaces
+    count: int
+
+    def reset(self, seed: int | None) -> Arrays: ...
+
+    def step(self, actions: Array) -> Outcome: ...
+
+    def close(self) -> None: ...
+
+
+def open_batch(maker: Maker, count: int) -> Batch:
+    """At least `count` copies: a TorchRL environment may be a batch itself."""
+    with ExitStack() as opened:
+        envs = [maker()]
+        opened.callback(close, envs[0])
+        each = envs[0].batch_size.numel() if is_torchrl(envs[0]) else 1
+        while len(envs) * each < count:
+            envs.append(_another(maker, envs[0]))
+            opened.callback(close, envs[-1])
+        if is_torchrl(envs[0]):
+            from rlplug_gymnasium.torchrl_copies import TorchRLCopies
+
+            return TorchRLCopies(envs, maker.settings, opened)
+        return Copies(envs, maker.settings, opened)
+
+
+def _another(maker: Maker, first: Any) -> Any:
+    advice = "If there can be only one, set env.single_instance; if one in each process, env.subprocess."
+    try:
+        env = maker()
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise UserError(f"a second copy could not be made ({problem}). {advice}", "env.id") from error
+    if getattr(env, "unwrapped", env) is getattr(first, "unwrapped", first):
+        raise UserError(f"gives the same environment each time, and not a new one. {advice}", "env.id")
+    return env
+
+
+def logged_values(settings: GymnasiumSettings, info: Mapping[str, Any]) -> dict[str, float]:
+    values = {}
+    for key in settings.log_info:
+        try:
+            values[key] = float(np.asarray(info[key]).item())
+        except (KeyError, TypeError, ValueError):
+            if key not in GymnasiumSettings(id="").log_info:
+                warnings.warn(f"env.log_info: an episode ended with no number in info[{key!r}]", stacklevel=1)
+    return values
+
+
+def encode_mask(spaces: Spaces, name: str, mask: Any, is_last: bool) -> Array:
+    """All is allowed where no mask is given. An episode's last mask may allow nothing."""
+    if mask is None or (is_last and not all(map(np.any, mask if isinstance(mask, tuple) else [mask]))):
+        mask = np.ones(sum(spaces.action_counts))
+    try:
+        return spaces.encode_mask(mask)
+    except ValueError as error:
+        if is_last:
+            return encode_mask(spaces, name, None, is_last)
+        raise TrainingError(f"{name} gave a bad action mask. {error}") from None
+
+
+class Copies:
+    def __init__(self, envs: list[Any], settings: GymnasiumSettings, opened: ExitStack) -> None:
+        self.envs, self.settings, self.count = envs, settings, len(envs)
+        first = envs[0]
+        if any(
+            (it.observation_space, it.action_space) != (first.observation_space, first.action_space)
+            for it in envs
+        ):
+            raise UserError("its copies have different spaces, and one agent cannot fit them all", "env.id")
+        self.spaces = Spaces(first.observation_space, first.action_space)
+        self._seeks_masks = settings.action_masks and bool(self.spaces.action_counts)
+        self._mask_methods = [_mask_method(env) for env in envs]
+        self._takers = [env.get_wrapper_attr("take_earnings") for env in envs if settings.wrappers]
+        observation, info = first.reset(seed=0)
+        self._check([observation])
+        if self._seeks_masks and self._mask(0, observation, info) is not None:
+            self.spaces = Spaces(first.observation_space, first.action_space, masked=True)
+        self._is_new = True
+        self._opened = opened.pop_all()
+
+    def reset(self, seed: int | None) -> Arrays:
+        seeds = [None if seed is None else seed + index for index in range(self.count)]
+        results = [env.reset(seed=own) for env, own in zip(self.envs, seeds, strict=True)]
+        for take in self._takers:
+            take()
+        observations, infos = zip(*results, strict=True)
+        return self._encode(observations, infos)
+
+    def step(self, actions: Array) -> Outcome:
+        observations: list[Any] = []
+        rewards, terminations, truncations, infos = [], [], [], []
+        final: dict[int, Arrays] = {}
+        logged = {}
+        for env, action in zip(self.envs, self.spaces.decode(actions), strict=True):
+            observation, reward, terminated, truncated, info = env.step(action)
+            if terminated or truncated:
+                index = len(observations)
+                # Encoded now, since `reset` may write into the same array.
+                last = self._encode([observation], [info], index)
+                final[index] = {key: array[0] for key, array in last.items()}
+                logged[index] = logged_values(self.settings, info)
+                observation, info = env.reset()
+            observations.append(observation)
+            rewards.append(reward)
+            terminations.append(terminated)
+            truncations.append(truncated)
+            infos.append(info)
+        if self._is_new:
+            self._is_new = False
+            self._check(observations)
+        flags = np.array(terminations, dtype=bool), np.array(truncations, dtype=bool)
+        arrays = self._encode(observations, infos)
+        step = Step(arrays, np.array(rewards, dtype=np.float64), *flags, final)
+        return step, np.array([take() for take in self._takers]) if self._takers else step.reward, logged
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _encode(self, observations: Any, infos: Any, ended: int | None = None) -> Arrays:
+        """For every copy or, with `ended`, for the one whose episode has just ended."""
+        try:
+            arrays = self.spaces.encode(observations)
+        except (ValueError, TypeError, LookupError, OverflowError):
+            self._check(observations)
+            raise
+        if self.spaces.masked:
+            results = enumerate(zip(observations, infos, strict=True), ended or 0)
+            masks = [self._mask(index, *result) for index, result in results]
+            arrays[MASK] = np.array(
+                [encode_mask(self.spaces, self.settings.id, mask, ended is not None) for mask in masks]
+            )
+        elif self._seeks_masks and MASK in infos[0]:
+            raise TrainingError(
+                f'{self.settings.id} gives info["{MASK}"] in step but not in reset. Give it in both, '
+                "or set env.action_masks = false."
+            )
+        return arrays
+
+    def _mask(self, index: int, observation: Any, info: dict[str, Any]) -> Any:
+        if MASK in info:
+            return info[MASK]
+        if isinstance(observation, Mapping) and MASK in observation:
+            return observation[MASK]
+        return method() if (method := self._mask_methods[index]) else None
+
+    def _check(self, observations: list[Any]) -> None:
+        for observation in observations:
+            check_observation(self.settings.id, self.spaces.observation_space, observation)
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    return env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None

@@ -1,0 +1,119 @@
+"""Copies of an environment, each in a process of its own."""
+
+import multiprocessing
+import pickle
+import random
+import sys
+import traceback
+from contextlib import closing, suppress
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from rlplug import Array, Arrays, Spaces, Step, TrainingError, UserError, follow_parent, main_module
+from rlplug_gymnasium.copies import Outcome, open_batch
+from rlplug_gymnasium.maker import Maker
+
+EXIT_SECONDS = 5
+
+
+class Processes:
+    def __init__(self, maker: Maker, count: int) -> None:
+        self._name, self._children = maker.settings.id, list[tuple[Any, Any]]()
+        context, pickled = multiprocessing.get_context("spawn"), cloudpickle.dumps(maker)
+        try:
+            for _ in range(count):
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_serve, args=(theirs, pickled), name="environment")
+                with main_module(None):
+                    process.start()
+                theirs.close()
+                self._children.append((process, ours))
+            self.spaces: Spaces
+            self.spaces, each = self._replies()[0]
+            if each > 1:
+                raise UserError(f"cannot split {self._name}, which is a batch already", "env.subprocess")
+        except BaseException:
+            self.close()
+            raise
+        self.count = count
+
+    def reset(self, seed: int | None) -> Arrays:
+        self._ask("reset", [None if seed is None else seed + index for index in range(self.count)])
+        return _joined(self._replies())
+
+    def step(self, actions: Array) -> Outcome:
+        self.send(actions)
+        return self.receive()
+
+    def send(self, actions: Array) -> None:
+        self._ask("step", actions[:, None])
+
+    def receive(self) -> Outcome:
+        steps, raw_rewards, infos = zip(*self._replies(), strict=True)
+        observations, rewards, terminations, truncations, finals = zip(*steps, strict=True)
+        columns = map(np.concatenate, (rewards, terminations, truncations))
+        final = {index: own[0] for index, own in enumerate(finals) if own}
+        step = Step(_joined(observations), *columns, final)  # type: ignore[call-arg, arg-type]
+        return step, np.concatenate(raw_rewards), {index: infos[index][0] for index in final}
+
+    def close(self) -> None:
+        children, self._children = self._children, []
+        for _, pipe in children:
+            pipe.close()  # the order to close the environment and exit
+        patience = EXIT_SECONDS
+        for process, _ in children:
+            process.join(patience)
+            patience = 0 if process.is_alive() else patience
+            process.kill()
+            process.join()
+
+    def _ask(self, method: str, arguments: Any) -> None:
+        for (_, pipe), argument in zip(self._children, arguments, strict=True):
+            with suppress(ConnectionError):  # `_replies` says why
+                pipe.send((method, argument))
+
+    def _replies(self) -> list[Any]:
+        replies = []
+        for process, pipe in self._children:
+            try:
+                replies.append(pipe.recv())
+            except (EOFError, ConnectionError):
+                process.join(EXIT_SECONDS)
+                raise TrainingError(
+                    f"A process of {self._name} died with exit code {process.exitcode}."
+                ) from None
+            if isinstance(replies[-1], Exception):
+                raise replies[-1]
+        return replies
+
+
+def _joined(parts: Any) -> Arrays:
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+
+def _serve(pipe: Any, pickled_maker: bytes) -> None:
+    follow_parent()
+    try:
+        with closing(open_batch(pickle.loads(pickled_maker), 1)) as copies:
+            pipe.send((copies.spaces, copies.count))
+            while True:
+                method, argument = pipe.recv()
+                if method == "reset" and argument is not None:
+                    _seed_globally(argument)
+                pipe.send(getattr(copies, method)(argument))
+    except Exception as error:
+        is_explained = isinstance(error, UserError | TrainingError)
+        with suppress(OSError):  # a closed pipe is the order to exit
+            pipe.send(
+                error if is_explained else TrainingError(f"An environment failed:\n{traceback.format_exc()}")
+            )
+
+
+def _seed_globally(seed: int) -> None:
+    """For environments that draw from the global generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)

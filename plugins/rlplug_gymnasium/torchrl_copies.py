@@ -1,0 +1,120 @@
+"""Copies of a TorchRL `EnvBase`, each of which may be a batch."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces as gym
+from torchrl import data as specs
+
+from rlplug import Array, Arrays, Spaces, Step, UserError
+from rlplug_gymnasium import GymnasiumSettings
+from rlplug_gymnasium.copies import MASK, Outcome, encode_mask, logged_values
+
+
+class TorchRLCopies:
+    """An observation is a dict of the observation spec's entries or, if it has just one, that entry."""
+
+    def __init__(self, envs: list[Any], settings: GymnasiumSettings, opened: ExitStack) -> None:
+        first = envs[0]
+        if first.action_keys != ["action"] or first.reward_keys != ["reward"] or first.ndim > 1:
+            raise UserError(
+                'should have one "action", one "reward" and at most one batch dimension', "env.id"
+            )
+        self.settings, self.count = settings, len(envs) * first.batch_size.numel()
+        observed = first.observation_spec_unbatched
+        self._keys = [key for key in observed if key not in settings.log_info]
+        observed = observed.select(*self._keys)
+        whole, self._action_spec = _to_space(observed), first.action_spec_unbatched
+        action_space = _to_space(self._action_spec)
+        masked = settings.action_masks and MASK in self._keys and not isinstance(action_space, gym.Box)
+        self.spaces = Spaces(
+            whole if len(self._keys) > 1 else whole[self._keys[0]], action_space, masked=masked
+        )
+        if settings.max_episode_steps:
+            from torchrl.envs import StepCounter
+
+            limit = settings.max_episode_steps
+            envs = [env.append_transform(StepCounter(limit, step_count_key="rlplug_steps")) for env in envs]
+        self.envs, self._upcoming = envs, list[Any]()
+        self._opened = opened.pop_all()
+
+    def reset(self, seed: int | None) -> Arrays:
+        if seed is not None:
+            with torch.random.fork_rng([]):  # `set_seed` may seed the generator that the agent explores with
+                for index, env in enumerate(self.envs):
+                    env.set_seed(seed + index * env.batch_size.numel())
+        self._upcoming = [env.reset() for env in self.envs]
+        return self._encode(_rows(self._upcoming), is_last=False)
+
+    @torch.no_grad()
+    def step(self, actions: Array) -> Outcome:
+        spec, results = self._action_spec, []
+        chosen = torch.tensor(np.array(self.spaces.decode(actions)))
+        if isinstance(spec, specs.OneHot):
+            chosen = torch.nn.functional.one_hot(chosen, spec.shape[-1])
+        for index, (env, own) in enumerate(zip(self.envs, chosen.chunk(len(self.envs)), strict=True)):
+            self._upcoming[index]["action"] = own.reshape(*env.batch_size, *spec.shape).to(
+                spec.device, spec.dtype
+            )
+            transition, self._upcoming[index] = env.step_and_maybe_reset(self._upcoming[index])
+            results.append(transition["next"])
+        rows = _rows(results)
+        rewards, terminated, done = (
+            np.array([row[key].item() for row in rows]) for key in ("reward", "terminated", "done")
+        )
+        ended = done.nonzero()[0].tolist()
+        lasts = {index: self._encode([rows[index]], is_last=True) for index in ended}
+        final = {index: {key: array[0] for key, array in last.items()} for index, last in lasts.items()}
+        arrays = self._encode(_rows(self._upcoming), is_last=False)
+        step = Step(arrays, rewards.astype(np.float64), terminated, done & ~terminated, final)
+        return step, step.reward, {index: logged_values(self.settings, rows[index]) for index in ended}
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _encode(self, rows: list[Any], is_last: bool) -> Arrays:
+        arrays = self.spaces.encode(rows if len(self._keys) > 1 else [row[self._keys[0]] for row in rows])
+        if self.spaces.masked:
+            arrays[MASK] = np.array(
+                [encode_mask(self.spaces, self.settings.id, it[MASK], is_last) for it in rows]
+            )
+        return arrays
+
+
+def _rows(batches: list[Any]) -> list[Any]:
+    """A nested dict of arrays for each single environment."""
+
+    def row(arrays: Any, index: int) -> Any:
+        return (
+            {key: row(it, index) for key, it in arrays.items()} if isinstance(arrays, dict) else arrays[index]
+        )
+
+    rows = []
+    for batch in batches:
+        arrays = batch.filter_non_tensor_data().cpu().numpy()
+        rows += [row(arrays, index) for index in range(len(batch))] if batch.ndim else [arrays]
+    return rows
+
+
+def _to_space(spec: Any, is_action: bool = True) -> Any:
+    if isinstance(spec, specs.Composite):
+        return gym.Dict({key: _to_space(inner, is_action=False) for key, inner in spec.items()})
+    shape = tuple(spec.shape)
+    if isinstance(spec, specs.Binary) or (isinstance(spec, specs.OneHot) and not is_action):
+        return gym.MultiBinary(shape) if shape else gym.Discrete(2)
+    if isinstance(spec, specs.MultiCategorical):
+        return gym.MultiDiscrete(spec.nvec.cpu().numpy())
+    if isinstance(spec, specs.Categorical):
+        return gym.MultiDiscrete(np.full(shape, spec.n)) if spec.shape.numel() > 1 else gym.Discrete(spec.n)
+    if isinstance(spec, specs.OneHot) and not isinstance(spec, specs.MultiOneHot) and len(shape) == 1:
+        return gym.Discrete(spec.n)
+    if isinstance(spec, specs.Bounded):
+        low, high = (side.expand(shape).cpu().numpy() for side in (spec.space.low, spec.space.high))
+        return gym.Box(low, high, dtype=low.dtype)
+    if isinstance(spec, specs.Unbounded):
+        return (
+            gym.Box(0, 255, shape, np.uint8) if spec.dtype == torch.uint8 else gym.Box(-np.inf, np.inf, shape)
+        )
+    raise UserError(f"has a {type(spec).__name__} spec, which rlplug cannot use", "env.id")

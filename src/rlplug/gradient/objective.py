@@ -1,0 +1,36 @@
+"""What one optimiser is for."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from rlplug.gradient.schedule import Schedule, horizon
+from rlplug.setup import Setup
+
+
+class Objective(nn.Module):
+    """One optimiser: the parameters that it moves, and the losses whose sum it minimises.
+
+    `losses` are keys of the loss module's result; by default, all that begin with "loss".
+    `settings` is a `GradientSettings`; by default, the `[algorithm]` table.
+    `loss` is a function of a batch to use in place of the whole loss module.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        parameters: Iterable[Tensor],
+        losses: Sequence[str] = (),
+        settings: Any = None,
+        loss: Callable[[TensorDictBase], TensorDictBase] | None = None,
+    ) -> None:
+        super().__init__()
+        self.moved = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
+        self.losses, self.loss = losses, loss
+        self.settings = settings = settings or setup.settings
+        if settings.lr_schedule == "linear":
+            self.lr = Schedule(settings.lr, 0.0, horizon(setup, "algorithm.lr_schedule"))
+        else:
+            self.lr = Schedule(settings.lr, settings.lr, 0)

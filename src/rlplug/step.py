@@ -1,0 +1,54 @@
+"""What a batch of environments yields. Importing it needs no torch, which keeps their subprocesses small."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from rlplug.learner import Episode
+from rlplug.spaces import Array, Arrays
+
+
+class Step(NamedTuple):
+    """One step of every environment in a batch. Each array has one row for each."""
+
+    observation: Arrays
+    """What to act on next: where an episode has just ended, the first observation of the new one."""
+    reward: Array
+    terminated: Array
+    truncated: Array
+    final: dict[int, Arrays]
+    """The true last observation of each environment that terminated or was truncated, by its index."""
+
+
+class Tally:
+    """The scores that users see. A plain class, since setting an `EnvBase`'s attribute takes microseconds."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._returns = np.zeros(num_envs)
+        self._began = [0] * num_envs
+        self._clock = 0
+        self._episodes: list[Episode] = []
+
+    def __call__(
+        self, raw_rewards: Array, ended: Iterable[int], infos: Mapping[int, dict[str, float]] | None = None
+    ) -> None:
+        """Adds one step, and closes the episodes that `ended` lists. `infos` has numbers to log for them."""
+        self._returns += raw_rewards
+        self._clock += 1
+        for index in ended:
+            self._episodes.append(self.episode_so_far(index)._replace(info=infos[index] if infos else {}))
+            self._returns[index] = 0
+            self._began[index] = self._clock
+
+    def forget_unfinished(self) -> None:
+        self._returns[:] = 0
+        self._began = [self._clock] * len(self._began)
+
+    def episode_so_far(self, index: int) -> Episode:
+        return Episode(index, float(self._returns[index]), self._clock - self._began[index])
+
+    def take_episodes(self) -> list[Episode]:
+        """The episodes that have ended since the last call."""
+        episodes, self._episodes = self._episodes, []
+        return episodes

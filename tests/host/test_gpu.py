@@ -1,0 +1,152 @@
+"""The GPU path. Tests marked `gpu` need a CUDA device; the others check what they can without one."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from tensordict.nn import TensorDictModule
+
+import rlplug
+from rlplug.gradient.collector import VectorCollector
+
+IMAGE = spaces.Box(0, 255, (40, 40, 3), np.uint8)
+BOTH = spaces.Dict(eye=IMAGE, speed=spaces.Box(-1, 1, (2,)))
+EARLY = {"learning_starts": 16, "batch_size": 16}
+ALGORITHMS = {
+    "a2c": {"lr_schedule": "linear"},
+    "ppo": {"segment_steps": 8, "batch_size": 16, "epochs": 2, "clip_schedule": "linear"},
+    "reinforce": {"segment_steps": 4},
+    "acer": {"learning_starts": 16, "segment_steps": 4},
+    "dqn": EARLY | {"target_period": 16, "pop_art_rate": 0.1},
+    "rainbow": EARLY | {"target_period": 16},
+    "sac": EARLY | {"steps_per_update": 4},
+    "td3": EARLY | {"steps_per_update": 4},
+}
+CUDA = rlplug.Team(device="cuda:0")
+
+
+def gpu(test):
+    return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")(test))
+
+
+@pytest.fixture
+def changes(register):
+    def of(name):
+        action_space = spaces.Box(-2, 2, (2,)) if name in ("sac", "td3") else spaces.MultiDiscrete([2, 3])
+        return {
+            "algorithm": {"name": name, "normalize_rewards": True, **ALGORITHMS[name]},
+            "env": {
+                "id": register(observation_space=BOTH, action_space=action_space, target=1),
+                "num_envs": 4,
+            },
+            "network": {
+                "name": "a3c-cnn",
+                "hidden": [16],
+                "normalize": True,
+                "lstm": 4 * (name in ("a2c", "acer")),
+            },
+        }
+
+    return of
+
+
+def record_updates(learner, steps):
+    """Advances a learner, and gives the batch and the objective of each update."""
+    calls, update = [], learner.update
+    learner.update = lambda batch, objective=0: (
+        calls.append((batch.clone(), objective)) or update(batch, objective)
+    )
+    learner.advance(0, steps)
+    return calls
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_an_update_keeps_to_its_device_and_reads_no_value_back(make_learner, changes, name, monkeypatch):
+    """The meta device has no values to read, and refuses to mix with other devices."""
+    calls = record_updates(make_learner(**changes(name), run__compile="off"), 32)
+    with monkeypatch.context() as patch:  # TorchRL's constructors test their own arguments
+        truth = torch.Tensor.__bool__
+        patch.setattr(torch.Tensor, "__bool__", lambda it: name == "ppo" if it.is_meta else truth(it))
+        learner = make_learner(rlplug.Team(device="meta"), **changes(name), run__compile="off")
+    for batch, objective in calls[-2:]:
+        learner.update(batch, objective)
+    assert all(update.state.mean.is_meta for update in learner.updates)
+
+
+def test_mixed_precision_lowers_only_the_trunk(make_learner, changes):
+    learner = make_learner(**changes("ppo"), trainer__precision="bf16-mixed", run__compile="off")
+    types = []
+    layer = learner.algorithm.policy[0][0].network.layers[0]
+    layer.register_forward_hook(lambda module, inputs, output: types.append(output.dtype))
+    with torch.no_grad():
+        critic = learner.algorithm.policy[2].module
+        critic.weight.zero_(), critic.bias.fill_(99.2)
+    assert learner.collector.collect()["state_value"].unique().item() == pytest.approx(99.2)
+    assert set(types) == {torch.bfloat16}
+
+
+@gpu
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_replayed_graphs_learn_what_plain_pytorch_does_without_waiting_for_the_device(
+    make_learner, changes, name
+):
+    settings = changes(name) | {"trainer__accelerator": "cuda", "algorithm__optimizer": "sgd"}
+    calls = record_updates(make_learner(CUDA, **settings, run__compile="trace"), 160)
+    weights = []
+    for mode in ("off", "trace"):
+        learner = make_learner(CUDA, **settings, run__compile=mode)
+        for number, call in enumerate(calls * 2):
+            torch.cuda.set_sync_debug_mode(
+                "error" if mode == "trace" and number >= len(calls) + 4 else "default"
+            )
+            try:
+                learner.update(*call)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        weights.append(learner.updates[0].weights)
+    torch.testing.assert_close(*weights, rtol=1e-2, atol=1e-3)
+
+
+@gpu
+@pytest.mark.parametrize("batch_device", ["cpu", "cuda"])
+def test_groups_on_the_gpu_collect_what_one_does_on_the_cpu(make_setup, batch_device):
+    def act(pixels):
+        total = pixels.sum((1, 2, 3))
+        return total % 6, total[:, None].float()
+
+    setup = make_setup(env={"id": "ALE/Pong-v5", "num_envs": 4, "max_frames": 70})
+    policy, options = (
+        TensorDictModule(act, ["pixels"], ["action", "total"]),
+        {"seed": 1, "next_keys": ["total"]},
+    )
+    plain = VectorCollector(setup.make_env(), policy, 9, **options)
+    groups = [setup.make_env(2), setup.make_env(2)]
+    ours = VectorCollector(
+        groups, policy, 9, mode="trace", device="cuda", batch_device=batch_device, **options
+    )
+    for _ in range(5):
+        torch.testing.assert_close(ours.collect().cpu().to_dict(), plain.collect().to_dict(), rtol=0, atol=0)
+    assert ours.batch["pixels"].dtype == torch.uint8
+
+
+@gpu
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"algorithm__name": "a2c", "trainer__precision": "bf16-mixed", "network__lstm": 8},
+        {"algorithm": {"name": "ppo", "segment_steps": 32}, "run__compile": "native"},
+        {"algorithm__name": "rainbow", "buffer__storage": "device"},
+        {"algorithm__name": "acer", "buffer__storage": "device", "trainer__strategy": "ddp"},
+    ],
+)
+def test_a_run_on_the_gpu_learns_and_loads_on_the_cpu(train, register, more):
+    env_id = register(observation_space=BOTH, action_space=spaces.Discrete(3), target=2)
+    run = train(env__id=env_id, trainer__accelerator="auto", run__steps=4000, **more)
+    assert 'accelerator = "cuda"' in (run.path / "recipe.toml").read_text()
+    assert rlplug.load(run.path).act(BOTH.sample()) == 2
+
+
+@gpu
+def test_a_small_network_stays_on_the_cpu_and_says_so(make_setup, capsys):
+    assert make_setup(trainer__accelerator="auto").recipe.trainer.accelerator == "cpu"
+    assert "too small to gain from the GPU" in capsys.readouterr().err
