@@ -51,7 +51,7 @@ def _another(maker: Maker, first: Any) -> Any:
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         raise UserError(f"a second copy could not be made ({problem}). {advice}", "env.id") from error
-    if getattr(env, "unwrapped", env) is getattr(first, "unwrapped", first):
+    if env is first or (not is_torchrl(env) and env.unwrapped is first.unwrapped):
         raise UserError(f"gives the same environment each time, and not a new one. {advice}", "env.id")
     return env
 

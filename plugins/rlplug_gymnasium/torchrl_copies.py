@@ -25,8 +25,8 @@ class TorchRLCopies:
         self.settings, self.count = settings, len(envs) * first.batch_size.numel()
         observed = first.observation_spec_unbatched
         self._keys = [key for key in observed if key not in settings.log_info]
-        observed = observed.select(*self._keys)
-        whole, self._action_spec = _to_space(observed), first.action_spec_unbatched
+        whole = gym.Dict({key: _to_space(observed[key], is_action=False) for key in self._keys})
+        self._action_spec = first.action_spec_unbatched
         action_space = _to_space(self._action_spec)
         masked = settings.action_masks and MASK in self._keys and not isinstance(action_space, gym.Box)
         self.spaces = Spaces(

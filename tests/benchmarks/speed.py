@@ -91,11 +91,11 @@ def repeat(sides, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: {' '.join(PEERS)} buffers")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: {' '.join(PEERS)} buffers gradients")
     parser.add_argument("--repeats", type=int, help="default: 3, or 1 with cuda")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
-    known = [*PEERS, "buffers"] if options.device == "cpu" else [*GPU_STEPS]
+    known = [*PEERS, "buffers", "gradients"] if options.device == "cpu" else [*GPU_STEPS]
     if unknown := set(options.rows) - set(known):
         parser.error(f"unknown rows: {', '.join(unknown)}")
     rows, repeats = options.rows or known, options.repeats or (3 if options.device == "cpu" else 1)
@@ -115,8 +115,8 @@ def main():
             print(
                 f"| {row} | {name} | {speed} | {seconds:.1f} s | {peer_seconds / seconds:.2f} |", flush=True
             )
-    if "buffers" in rows:
-        print(f"\n{timed(HERE / 'buffers.py')[0]}")
+    for script in [name for name in ("buffers", "gradients") if name in rows]:
+        print(f"\n{timed(HERE / f'{script}.py')[0]}")
 
 
 if __name__ == "__main__":

@@ -297,7 +297,8 @@ def test_a_torchrl_environment_gives_the_steps_of_the_gymnasium_one_inside(make_
     functions = None, lambda: GymEnv("CartPole-v1")
     plain, native = (GymnasiumSource(settings, it).make(2, cores=1, training=True) for it in functions)
     assert native.spaces.action_space == spaces.Discrete(2)
-    np.testing.assert_equal(plain.restart(3), native.restart(3))
+    plain.restart(3)  # TorchRL seeds by resetting
+    np.testing.assert_equal(plain.restart(None), native.restart(3))
     for actions in np.array([[0, 1]] * 12):
         np.testing.assert_equal(plain.step_arrays(actions), native.step_arrays(actions))
 
