@@ -1,6 +1,8 @@
 """Environments small enough that their true values are known."""
 
 import os
+import random
+import time
 
 import gymnasium
 import numpy as np
@@ -34,7 +36,8 @@ class Counter(gymnasium.Env):
     observation_space = spaces.Box(0, np.inf, (1,))
     action_space = spaces.Discrete(2)
 
-    def __init__(self, scale=1.0, fail_at=None, failure="raise", only_in_workers_of=None):
+    def __init__(self, scale=1.0, fail_at=None, failure="raise", only_in_workers_of=None, seconds=0):
+        self.seconds = seconds
         self.scale, self.fail_at, self.failure, self.total = scale, fail_at, failure, 0
         self.count = np.zeros(1, dtype=np.float32)
         if only_in_workers_of == os.getpid():
@@ -48,13 +51,24 @@ class Counter(gymnasium.Env):
     def step(self, action):
         self.count[0] += self.scale
         self.total += 1
+        if self.seconds:
+            time.sleep(self.seconds)
         if self.total == self.fail_at:
             if self.failure == "raise":
                 raise OSError("the simulator caught fire")
+            if self.failure == "hang":
+                time.sleep(10_000)
             if self.failure == "exit":
                 os._exit(7)
             return self.count, float("nan"), False, False, {}
         return self.count, 1.0, False, False, {}
+
+
+class Drifting(Counter):
+    """Draws from the global generators."""
+
+    def step(self, action):
+        return super().step(action)[0], np.random.rand() + random.random() + action, False, False, {}
 
 
 class Recall(gymnasium.Env):

@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from rlplug import AlgorithmPlugin, Fraction, GradientSettings, hookimpl
 
+RLPLUG_API = 1
+
 
 class AcerSettings(GradientSettings):
     segment_steps: PositiveInt = 20

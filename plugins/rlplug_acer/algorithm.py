@@ -44,7 +44,7 @@ class Acer(GradientAlgorithm):
         if not settings.replay_ratio:
             return
         learner.buffer.extend(batch)
-        if learner.steps > settings.learning_starts:
+        if learner.steps - learner.stored_since > settings.learning_starts:
             # Ranks in lockstep must draw the same number.
             entropy = [self.setup.recipe.run.seed, learner.own_steps, 0 if team.average else team.index]
             for _ in range(np.random.default_rng(entropy).poisson(settings.replay_ratio)):

@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from rlplug import AlgorithmPlugin, Fraction, GradientSettings, hookimpl
 
+RLPLUG_API = 1
+
 
 class PolicySettings(GradientSettings):
     value_weight: PositiveFloat = 0.5
@@ -17,6 +19,9 @@ class PolicySettings(GradientSettings):
     """For continuous actions: learned but the same in every state, or an output as in A3C's paper."""
     initial_std: PositiveFloat = 1
     """With `variance = "parameter"`: the first deviation of an action, whose range counts as -1 to 1."""
+
+    def may_change(self, key: str) -> bool:
+        return key != "initial_std" and super().may_change(key)
 
 
 class ActorCriticSettings(PolicySettings):

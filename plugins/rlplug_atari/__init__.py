@@ -8,6 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from rlplug import EnvironmentPlugin, EnvironmentSettings, Fraction, hookimpl
 
+RLPLUG_API = 1
+
 ID_PATTERN = re.compile(r"ALE/(?P<game>\w+)(-v5)?|(?P<old_game>\w+)NoFrameskip-v4", re.IGNORECASE)
 
 
@@ -36,6 +38,9 @@ class AtariSettings(EnvironmentSettings):
     """In training, a lost life ends the return. The game, and its score, go on."""
     clip_rewards: bool = True
     """In training, learn from rewards clipped to [-1, 1]. Reported scores are always raw."""
+
+    def bytes_per_copy(self) -> int:
+        return 500_000
 
     @model_validator(mode="before")
     @classmethod

@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from rlplug import BufferPlugin, Fraction, GradientSettings, Settings, hookimpl
 
+RLPLUG_API = 1
+
 
 class ReplaySettings(GradientSettings):
     """For the `[algorithm]` table of a `ReplayAlgorithm`."""
@@ -28,6 +30,12 @@ class UniformSettings(Settings):
     """Where observations are kept: in memory, in a memory-mapped file, or on the training device."""
     folder: str = "."
     """Where "disk" puts its file, which is nameless and vanishes with the run."""
+
+    saved: bool = True
+    """Keep the buffer in the latest checkpoint. Without it, a resumed run fills a new one."""
+
+    def may_change(self, key: str) -> bool:
+        return key in ("storage", "folder", "saved")
 
 
 class PrioritizedSettings(UniformSettings):

@@ -16,6 +16,8 @@ from rlplug import Array
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
+BLOCK_BYTES = 2**26
+
 
 def write_ring(ring: Any, first: int, rows: Any) -> None:
     """Writes consecutive rows into an array or a tensor that wraps around."""
@@ -28,6 +30,23 @@ def write_ring(ring: Any, first: int, rows: Any) -> None:
         room = len(ring) - start
         ring[start:] = rows[:room]
         write_ring(ring, 0, rows[room:])
+
+
+def as_blocks(name: str, ring: Tensor, count: int) -> dict[str, Tensor]:
+    """Views of a ring into which `count` rows have been written. A name changes whenever its rows do."""
+    size, blocks = max(BLOCK_BYTES // ring[0].nbytes, 1), {}
+    for start in range(0, min(count, len(ring)), size):
+        rows = ring[start : min(start + size, count)]
+        lap = (count - 1 - start) // len(ring) * len(ring)
+        blocks[f"block:{name} to {min(lap + start + len(rows), count)}"] = rows
+    return blocks
+
+
+def from_blocks(ring: Tensor, blocks: dict[str, Tensor]) -> None:
+    start = 0
+    for rows in blocks.values():
+        ring[start : start + len(rows)] = rows
+        start += len(rows)
 
 
 def _for_writing(ring: Tensor) -> Any:
@@ -51,12 +70,12 @@ class PairColumn:
         slots = torch.from_numpy(numbers % len(self.before)).to(out.device, non_blocking=True)
         torch.index_select(self.after if is_after else self.before, 0, slots, out=out)
 
-    def state_dict(self, count: int) -> dict[str, Any]:
-        return {"before": self.before[:count].clone(), "after": self.after[:count].clone()}
+    def state_dict(self, name: str, count: int) -> dict[str, Any]:
+        return {side: as_blocks(f"{name} {side}", getattr(self, side), count) for side in ("before", "after")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        write_ring(self.before, 0, state["before"])
-        write_ring(self.after, 0, state["after"])
+        from_blocks(self.before, state["before"])
+        from_blocks(self.after, state["after"])
 
 
 class FrameColumn:
@@ -112,17 +131,16 @@ class FrameColumn:
             ]
             out[row, ..., : shifted.shape[-1]] = shifted
 
-    def state_dict(self, count: int) -> dict[str, Any]:
-        frames = self.frames if count >= len(self.frames) else self.frames[:count].clone()
+    def state_dict(self, name: str, count: int) -> dict[str, Any]:
         return {
-            "frames": frames,
+            "frames": as_blocks(name, self.frames, count),
             "ages": torch.tensor(self.ages),
             "firsts": dict(self.firsts),
             "latest": torch.tensor(self.latest),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        write_ring(self.frames, 0, state["frames"])
+        from_blocks(self.frames, state["frames"])
         self.ages[:] = state["ages"].numpy()
         self.firsts = {number: first.to(self.frames.device) for number, first in state["firsts"].items()}
         self.latest[:] = state["latest"].numpy()

@@ -30,6 +30,8 @@ class PrioritySampler(Sampler):
             settings.beta, settings.beta_end, setup.recipe.run.horizon or 10 * settings.capacity
         )
         self._learners = setup.team.size
+        self.began_at = 0
+        """The run's step count when the buffer was empty, from which beta's schedule goes on."""
 
     @abstractmethod
     def _set(self, slots: Array, priorities: Array) -> None: ...
@@ -41,7 +43,7 @@ class PrioritySampler(Sampler):
     def sample(self, storage: TransitionStorage, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
         quantiles = (np.arange(batch_size) + torch.rand(batch_size, dtype=torch.float64).numpy()) / batch_size
         slots, masses = self._draw(quantiles, len(storage))
-        weights = (masses.min() / masses) ** self._beta.at(storage.total * self._learners)
+        weights = (masses.min() / masses) ** self._beta.at(self.began_at + storage.total * self._learners)
         return torch.from_numpy(slots), {"priority_weight": torch.from_numpy(weights)}
 
     def extend(self, index: Tensor) -> None:
@@ -125,3 +127,6 @@ class PrioritizedBuffer(UniformBuffer):
 
     def update_priority(self, index: Tensor, priority: Tensor) -> None:
         self._sampler.update_priority(index, priority)
+
+    def begin_at(self, steps: int) -> None:
+        self._sampler.began_at = steps

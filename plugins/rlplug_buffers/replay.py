@@ -24,7 +24,7 @@ class ReplayAlgorithm(GradientAlgorithm):
     def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         settings, buffer = self.settings, learner.buffer
         buffer.extend(batch)
-        if learner.steps <= settings.learning_starts:
+        if learner.steps - learner.stored_since <= settings.learning_starts:
             return
         period = settings.steps_per_update
         for _ in range(int(learner.own_steps // period - (learner.own_steps - batch.numel()) // period)):

@@ -2,6 +2,7 @@
 
 from math import prod
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import torch
@@ -28,6 +29,8 @@ class TransitionStorage(Storage):
         spaces, capacity = setup.spaces, settings.capacity
         self.spaces, self.stride = spaces, setup.recipe.env.settings.num_envs
         self._keeps_all = keeps_all
+        self._name = uuid4().hex
+        """Tells its blocks from those of an earlier buffer in the same run folder."""
         self.total = 0
         """How many transitions have ever been added."""
         self._window = np.arange(getattr(setup.settings, "n_step", 1))
@@ -146,13 +149,17 @@ class TransitionStorage(Storage):
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "name": self._name,
             "total": self.total,
             "fields": {key: torch.tensor(ring[: len(self)]) for key, ring in self._fields.items()},
-            "columns": {key: column.state_dict(self.total) for key, column in self._columns.items()},
+            "columns": {
+                key: column.state_dict(f"{self._name} {key}", self.total)
+                for key, column in self._columns.items()
+            },
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.total = state_dict["total"]
+        self._name, self.total = state_dict["name"], state_dict["total"]
         fields = {key: saved.numpy() for key, saved in state_dict["fields"].items()}
         self._add_fields(fields)
         for key, saved in fields.items():
@@ -161,4 +168,4 @@ class TransitionStorage(Storage):
             column.load_state_dict(state_dict["columns"][key])
 
     def _empty(self) -> None:
-        self.total = 0
+        self._name, self.total = uuid4().hex, 0

@@ -7,6 +7,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from rlplug import AlgorithmPlugin, Fraction, hookimpl
 from rlplug_buffers import ReplaySettings
 
+RLPLUG_API = 1
+
 
 class TwinSettings(ReplaySettings):
     segment_steps: PositiveInt = 1
@@ -17,6 +19,9 @@ class TwinSettings(ReplaySettings):
     target_rate: Fraction = 0.005
     """The share of the way that a target network moves toward its source, at each of its updates."""
 
+    def may_change(self, key: str) -> bool:
+        return key != "learning_starts" and super().may_change(key)  # it would rewind the random warm-up
+
 
 class SacSettings(TwinSettings):
     temperature: PositiveFloat = 1
@@ -25,6 +30,10 @@ class SacSettings(TwinSettings):
     """Adjust the temperature so that the entropy approaches `target_entropy`."""
     target_entropy: float | None = None
     """For actions that range from -1 to 1. Default: minus the number of their dimensions."""
+
+    def may_change(self, key: str) -> bool:
+        is_fixed = key == "learn_temperature" or (key == "temperature" and self.learn_temperature)
+        return not is_fixed and super().may_change(key)
 
 
 class Td3Settings(TwinSettings):

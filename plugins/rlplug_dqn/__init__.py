@@ -15,6 +15,8 @@ from pydantic import (
 from rlplug import AlgorithmPlugin, Fraction, hookimpl
 from rlplug_buffers import ReplaySettings
 
+RLPLUG_API = 1
+
 Window = Annotated[int, Field(ge=1, le=1000)]
 Epsilons = Fraction | Annotated[list[Fraction], Field(min_length=1)]
 
@@ -71,6 +73,13 @@ class DqnSettings(ReplaySettings):
     """Chance of a random action when a trained agent is not asked to be deterministic."""
     probe_period: PositiveInt = 5000
     """Steps between measurements of `probe_q`, the mean of the largest Q on a fixed set of early states."""
+
+    def may_change(self, key: str) -> bool:
+        # The period's count of copies, and schedules, would be rewound.
+        schedules = ("target_period", "exploration_steps", "epsilon_start", "temperature_start")
+        return key not in ("replay", "noise", "value_min", "value_max", *schedules) and super().may_change(
+            key
+        )
 
     @model_validator(mode="after")
     def _switches_fit(self) -> Self:

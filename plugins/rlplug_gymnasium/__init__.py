@@ -7,6 +7,8 @@ from pydantic import Field, PositiveInt, field_validator
 
 from rlplug import EnvironmentPlugin, EnvironmentSettings, hookimpl
 
+RLPLUG_API = 1
+
 
 class GymnasiumSettings(EnvironmentSettings):
     id: str
@@ -26,12 +28,30 @@ class GymnasiumSettings(EnvironmentSettings):
     subprocess: bool = False
     """Give each copy a process of its own. It pays when a step takes over a millisecond."""
 
+    def may_change(self, key: str) -> bool:
+        return key == "log_info"
+
+    def bytes_per_copy(self) -> int:
+        return 50_000_000 if self.subprocess else super().bytes_per_copy()
+
+    def named_code(self) -> list[str]:
+        """Arguments count too, since some environments pass one on to `gymnasium.make`."""
+        return [text for text in _strings([self.id, self.wrappers, self.kwargs]) if ":" in text]
+
     @field_validator("wrappers")
     @classmethod
     def _each_is_named(cls, wrappers: list[Any]) -> list[Any]:
         if any(isinstance(it, dict) and not isinstance(it.get("name"), str) for it in wrappers):
             raise ValueError('each table needs a name, as in { name = "ClipReward", max_reward = 1 }')
         return wrappers
+
+
+def _strings(value: Any) -> list[str]:
+    if isinstance(value, dict | list | tuple):
+        return [
+            text for item in (value.values() if isinstance(value, dict) else value) for text in _strings(item)
+        ]
+    return [value] if isinstance(value, str) else []
 
 
 def _any_id(env_id: str) -> int:

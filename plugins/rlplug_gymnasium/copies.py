@@ -2,15 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Protocol
 
 import numpy as np
 
 from rlplug import Array, Arrays, Spaces, Step, TrainingError, UserError
-from rlplug_gymnasium import GymnasiumSettings
+from rlplug_gymnasium import GymnasiumSettings, snapshots
 from rlplug_gymnasium.contract import check_observation
 from rlplug_gymnasium.maker import Maker, close, is_torchrl
+from rlplug_gymnasium.snapshots import seed_globally
 
 MASK = "action_mask"
 Outcome = tuple[Step, Array, dict[int, dict[str, float]]]
@@ -24,6 +25,10 @@ class Batch(Protocol):
     def reset(self, seed: int | None) -> Arrays: ...
 
     def step(self, actions: Array) -> Outcome: ...
+
+    def save(self) -> bytes | None: ...
+
+    def load(self, saved: bytes) -> bool: ...
 
     def close(self) -> None: ...
 
@@ -41,7 +46,7 @@ def open_batch(maker: Maker, count: int) -> Batch:
             from rlplug_gymnasium.torchrl_copies import TorchRLCopies
 
             return TorchRLCopies(envs, maker.settings, opened)
-        return Copies(envs, maker.settings, opened)
+        return Copies(envs, maker, opened)
 
 
 def _another(maker: Maker, first: Any) -> Any:
@@ -80,8 +85,13 @@ def encode_mask(spaces: Spaces, name: str, mask: Any, is_last: bool) -> Array:
 
 
 class Copies:
-    def __init__(self, envs: list[Any], settings: GymnasiumSettings, opened: ExitStack) -> None:
-        self.envs, self.settings, self.count = envs, settings, len(envs)
+    envs: list[Any]
+
+    def __init__(self, envs: list[Any], maker: Maker, opened: ExitStack) -> None:
+        self.maker, self.settings, self.count = maker, maker.settings, len(envs)
+        settings = maker.settings
+        self._can_save = not settings.single_instance
+        self._take(envs)
         first = envs[0]
         if any(
             (it.observation_space, it.action_space) != (first.observation_space, first.action_space)
@@ -90,14 +100,12 @@ class Copies:
             raise UserError("its copies have different spaces, and one agent cannot fit them all", "env.id")
         self.spaces = Spaces(first.observation_space, first.action_space)
         self._seeks_masks = settings.action_masks and bool(self.spaces.action_counts)
-        self._mask_methods = [_mask_method(env) for env in envs]
-        self._takers = [env.get_wrapper_attr("take_earnings") for env in envs if settings.wrappers]
         observation, info = first.reset(seed=0)
         self._check([observation])
         if self._seeks_masks and self._mask(0, observation, info) is not None:
             self.spaces = Spaces(first.observation_space, first.action_space, masked=True)
         self._is_new = True
-        self._opened = opened.pop_all()
+        opened.pop_all()
 
     def reset(self, seed: int | None) -> Arrays:
         seeds = [None if seed is None else seed + index for index in range(self.count)]
@@ -134,8 +142,56 @@ class Copies:
         step = Step(arrays, np.array(rewards, dtype=np.float64), *flags, final)
         return step, np.array([take() for take in self._takers]) if self._takers else step.reward, logged
 
+    def save(self) -> bytes | None:
+        saved = snapshots.take(self.envs) if self._can_save else None
+        self._can_save = saved is not None
+        return saved
+
+    def load(self, saved: bytes) -> bool:
+        """First tries, on the fresh copies, whether a snapshot goes on as its original does."""
+        start = self._play(self.reset(0))[-1]
+
+        def future() -> list[dict[str, bytes]]:
+            seed_globally(0)  # the learner's own random state is restored after this
+            return [
+                {key: it.tobytes() for key, it in seen.items()}
+                for seen in [*self._play(start), self.reset(None)]
+            ]
+
+        trial, expected = snapshots.take(self.envs), future()
+        self.close()
+        try:
+            self._take(snapshots.restore(trial))
+            is_faithful = future() == expected
+            with suppress(Exception):  # what it held may have gone with its original
+                self.close()
+            if is_faithful:
+                self._take(snapshots.restore(saved))
+        except Exception:
+            is_faithful = False
+        if not is_faithful:
+            self._take([self.maker() for _ in range(self.count)])
+        return is_faithful
+
     def close(self) -> None:
-        self._opened.close()
+        envs, self.envs = self.envs, []
+        with ExitStack() as stack:
+            for env in envs:
+                stack.callback(env.close)
+
+    def _take(self, envs: list[Any]) -> None:
+        self.envs = envs
+        self._mask_methods = [_mask_method(env) for env in envs]
+        self._takers = [env.get_wrapper_attr("take_earnings") for env in envs if self.settings.wrappers]
+
+    def _play(self, arrays: Arrays, steps: int = 3) -> list[Arrays]:
+        """What the copies show in a few steps from `arrays`, each with the first allowed action."""
+        seen = [arrays]
+        for _ in range(steps):
+            actions = np.zeros((self.count, *self.spaces.action.shape), self.spaces.action.dtype)
+            step = self.step(seen[-1][MASK].argmax(-1) if self.spaces.masked else actions)[0]
+            seen.append(step.observation | {"reward": step.reward, "done": step.terminated | step.truncated})
+        return seen
 
     def _encode(self, observations: Any, infos: Any, ended: int | None = None) -> Arrays:
         """For every copy or, with `ended`, for the one whose episode has just ended."""

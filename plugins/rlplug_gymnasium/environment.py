@@ -37,6 +37,12 @@ class GymnasiumEnv(VectorEnv):
     def receive(self) -> Step:
         return self._counted(*self.copies.receive())
 
+    def save_simulators(self) -> bytes | None:
+        return self.copies.save()
+
+    def load_simulators(self, saved: bytes) -> bool:
+        return self.copies.load(saved)
+
     def _counted(self, step: Step, raw_rewards: Array, infos: dict[int, dict[str, float]]) -> Step:
         self.tally(raw_rewards, step.final, infos)
         return step

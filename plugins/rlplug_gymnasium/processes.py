@@ -3,7 +3,6 @@
 import multiprocessing
 import pickle
 import random
-import sys
 import traceback
 from contextlib import closing, suppress
 from typing import Any
@@ -12,8 +11,9 @@ import cloudpickle
 import numpy as np
 
 from rlplug import Array, Arrays, Spaces, Step, TrainingError, UserError, follow_parent, main_module
-from rlplug_gymnasium.copies import Outcome, open_batch
+from rlplug_gymnasium.copies import Batch, Outcome, open_batch
 from rlplug_gymnasium.maker import Maker
+from rlplug_gymnasium.snapshots import seed_globally
 
 EXIT_SECONDS = 5
 
@@ -58,6 +58,15 @@ class Processes:
         step = Step(_joined(observations), *columns, final)  # type: ignore[call-arg, arg-type]
         return step, np.concatenate(raw_rewards), {index: infos[index][0] for index in final}
 
+    def save(self) -> bytes | None:
+        self._ask("save", [None] * self.count)
+        parts = self._replies()
+        return pickle.dumps(parts) if all(part[0] for part in parts) else None
+
+    def load(self, saved: bytes) -> bool:
+        self._ask("load", pickle.loads(saved))
+        return all(self._replies())
+
     def close(self) -> None:
         children, self._children = self._children, []
         for _, pipe in children:
@@ -99,10 +108,7 @@ def _serve(pipe: Any, pickled_maker: bytes) -> None:
         with closing(open_batch(pickle.loads(pickled_maker), 1)) as copies:
             pipe.send((copies.spaces, copies.count))
             while True:
-                method, argument = pipe.recv()
-                if method == "reset" and argument is not None:
-                    _seed_globally(argument)
-                pipe.send(getattr(copies, method)(argument))
+                pipe.send(_answer(copies, *pipe.recv()))
     except Exception as error:
         is_explained = isinstance(error, UserError | TrainingError)
         with suppress(OSError):  # a closed pipe is the order to exit
@@ -111,9 +117,15 @@ def _serve(pipe: Any, pickled_maker: bytes) -> None:
             )
 
 
-def _seed_globally(seed: int) -> None:
-    """For environments that draw from the global generators."""
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
+def _answer(copies: Batch, method: str, argument: Any) -> Any:
+    """This process has global generators of its own to seed, save and restore."""
+    if method == "save":
+        return copies.save(), random.getstate(), np.random.get_state()
+    if method == "load":
+        is_restored = copies.load(argument[0])
+        random.setstate(argument[1])
+        np.random.set_state(argument[2])
+        return is_restored
+    if method == "reset" and argument is not None:
+        seed_globally(argument)
+    return getattr(copies, method)(argument)

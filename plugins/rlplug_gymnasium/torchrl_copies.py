@@ -71,6 +71,12 @@ class TorchRLCopies:
         step = Step(arrays, rewards.astype(np.float64), terminated, done & ~terminated, final)
         return step, step.reward, {index: logged_values(self.settings, rows[index]) for index in ended}
 
+    def save(self) -> None:
+        """An `EnvBase` has no way to save its simulator."""
+
+    def load(self, saved: bytes) -> bool:
+        return False
+
     def close(self) -> None:
         self._opened.close()
 

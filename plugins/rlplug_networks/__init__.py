@@ -10,6 +10,8 @@ from rlplug import NetworkPlugin, NetworkSettings, hookimpl
 if TYPE_CHECKING:
     from rlplug import Spaces
 
+RLPLUG_API = 1
+
 Convolution = tuple[PositiveInt, PositiveInt, PositiveInt]
 Width = Annotated[int, Field(gt=0, le=65_536)]
 

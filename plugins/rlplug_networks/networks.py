@@ -3,6 +3,7 @@ from functools import partial
 from itertools import pairwise
 from math import prod
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -74,6 +75,11 @@ def _dense(
     linear: type[nn.Linear] = nn.Linear,
     is_orthogonal: bool = True,
 ) -> nn.Module:
+    # With its gradient and the optimiser's two averages, a weight takes 16 bytes.
+    if 16 * (weights := sum(map(prod, pairwise(sizes)))) > psutil.virtual_memory().total:
+        raise UserError(
+            f"{weights:,} weights are too many to train in this machine's memory", "network.hidden"
+        )
     layers = nn.Sequential()
     for inputs, outputs in pairwise(sizes):
         layer = linear(inputs, outputs)

@@ -6,6 +6,8 @@ from pydantic import Field, PositiveInt
 
 from rlplug import RunnerPlugin, Settings, hookimpl, usable_cores
 
+RLPLUG_API = 1
+
 
 class HogwildSettings(Settings):
     workers: PositiveInt = Field(default_factory=lambda: min(usable_cores(), 16))

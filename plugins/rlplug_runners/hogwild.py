@@ -9,6 +9,7 @@ import gc
 import multiprocessing
 import os
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,6 +22,11 @@ from rlplug import Learner, Report, Runner, Team, TrainingError, follow_parent, 
 from rlplug_runners import HogwildSettings
 
 EXIT_SECONDS = 5
+POLL_SECONDS = 0.1
+
+
+class _Failure(str):
+    """A worker's traceback."""
 
 
 class HogwildRunner(Runner):
@@ -31,12 +37,16 @@ class HogwildRunner(Runner):
         context = multiprocessing.get_context("spawn")
         # One counter for each worker, so that none is ever written by two.
         self._counts = context.RawArray("q", settings.workers)
+        self._beats = context.RawArray("q", settings.workers)
+        self._stop = context.RawValue("b")
         self._workers: dict[int, tuple[Any, Any]] = {}
         self._started = False
         for index in range(1, settings.workers):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_work, args=(theirs, self._counts, index), name=f"worker {index}"
+                target=_work,
+                args=(theirs, self._counts, self._beats, self._stop, index),
+                name=f"worker {index}",
             )
             with main_module(None):
                 process.start()
@@ -48,24 +58,29 @@ class HogwildRunner(Runner):
         return settings.workers
 
     def start(self, make_learner: Callable[[Team], Learner], rank: Team) -> None:
-        self._started = True
+        self._started, self._rank = True, rank
         if self._workers:
             self._send((list(sys.path), cloudpickle.dumps(make_learner)))
         with _own_core(0, len(self._counts)):
-            self.learner = make_learner(Team(0, len(self._counts)))
+            self.learner = make_learner(Team(0, len(self._counts), is_stopping=self._is_stopping))
         self._send(self.learner.share(None))
         self._receive()
 
     def advance(self, now: int, until: int) -> tuple[int, Report]:
         self._counts[0] += now - sum(self._counts)
+        self._stop.value = False
         self._send(until)
         with _own_core(0, len(self._counts)):
-            own = _learn_until(self.learner, self._counts, 0, until)
+            own = _learn_until(self.learner, self._counts, self._stop, 0, until)
         report = Report.combine([own, *self._receive()])
         return sum(self._counts), report
 
+    def visit(self, function: Callable[[Learner, int], Any]) -> list[Any]:
+        self._send(cloudpickle.dumps(function))
+        return [function(self.learner, 0), *self._receive()]
+
     def close(self) -> None:
-        self._counts[0] = 2**62  # ends a chunk that is under way
+        self._stop.value = True  # ends a chunk that is under way
         for process, pipe in self._workers.values():
             pipe.close()
             if not self._started:
@@ -73,10 +88,16 @@ class HogwildRunner(Runner):
         try:
             super().close()
         finally:
+            deadline = time.monotonic() + EXIT_SECONDS
             for process, _ in self._workers.values():
-                process.join(EXIT_SECONDS)
+                process.join(deadline - time.monotonic())
                 process.kill()
                 process.join()
+
+    def _is_stopping(self) -> bool:
+        if self._rank.is_stopping():
+            self._stop.value = True
+        return self._stop.value
 
     def _send(self, message: Any) -> None:
         for _, pipe in self._workers.values():
@@ -87,11 +108,17 @@ class HogwildRunner(Runner):
         replies = []
         for index, (process, pipe) in self._workers.items():
             try:
+                beats = self._beats[index]
+                while not pipe.poll(POLL_SECONDS):
+                    if beats != (beats := self._beats[index]):  # only a worker that steps shows life
+                        self._is_stopping()
                 reply = pipe.recv()
             except (EOFError, ConnectionError):
                 process.join(EXIT_SECONDS)
                 raise TrainingError(f"Worker {index} died with exit code {process.exitcode}.") from None
-            if isinstance(reply, str):
+            except TrainingError as error:
+                raise TrainingError(f"Worker {index} does not answer. {error}") from None
+            if isinstance(reply, _Failure):
                 raise TrainingError(f"Worker {index} failed:\n{reply}")
             replies.append(reply)
         return replies
@@ -114,26 +141,33 @@ def _own_core(index: int, workers: int) -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def _learn_until(learner: Learner, counts: Any, index: int, until: int) -> Report:
-    while (now := sum(counts[:])) < until:
+def _learn_until(learner: Learner, counts: Any, stop: Any, index: int, until: int) -> Report:
+    while (now := sum(counts[:])) < until and not stop.value:
         counts[index] += learner.advance(now, 1)
     return learner.report()
 
 
-def _work(pipe: Any, counts: Any, index: int) -> None:
+def _work(pipe: Any, counts: Any, beats: Any, stop: Any, index: int) -> None:
     follow_parent()
     warnings.simplefilter("ignore")  # worker 0 shows the same ones
     atexit.register(gc.freeze)  # a last search for cycles would keep the main process waiting
     import torchrl.collectors  # noqa: F401 - seconds of importing, while the main process does its own
 
+    def is_stopping() -> bool:
+        beats[index] += 1
+        return stop.value
+
     try:
         sys.path[:], make_learner = pipe.recv()
-        team = Team(index, len(counts))
+        team = Team(index, len(counts), is_stopping=is_stopping)
         with _own_core(index, team.size), closing(cloudpickle.loads(make_learner)(team)) as learner:
             learner.share(pipe.recv())
             pipe.send(None)
             while True:
-                pipe.send(_learn_until(learner, counts, index, pipe.recv()))
+                if isinstance(order := pipe.recv(), bytes):
+                    pipe.send(cloudpickle.loads(order)(learner, index))
+                else:
+                    pipe.send(_learn_until(learner, counts, stop, index, order))
     except Exception:
         with suppress(OSError):  # a closed pipe is the order to exit
-            pipe.send(traceback.format_exc())
+            pipe.send(_Failure(traceback.format_exc()))

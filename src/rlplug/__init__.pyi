@@ -2,6 +2,7 @@ from .agent import Agent as Agent
 from .api import Run as Run
 from .api import evaluate as evaluate
 from .api import load as load
+from .api import resume as resume
 from .api import run as run
 from .environment import EnvironmentSource as EnvironmentSource
 from .environment import VectorEnv as VectorEnv
@@ -27,6 +28,7 @@ from .learner import Team as Team
 from .machine import follow_parent as follow_parent
 from .machine import main_module as main_module
 from .machine import usable_cores as usable_cores
+from .plugin import API_VERSION as API_VERSION
 from .plugin import AlgorithmPlugin as AlgorithmPlugin
 from .plugin import BufferPlugin as BufferPlugin
 from .plugin import CommandPlugin as CommandPlugin

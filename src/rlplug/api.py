@@ -1,21 +1,29 @@
-"""`rlplug.run` and `rlplug.load`. They import torch only once the recipe's keys have been checked."""
+"""The Python API. It imports torch only once the recipe's keys have been checked."""
 
 import csv
+import json
 import os
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from rlplug.console import quiet_libraries
-from rlplug.machine import limit_spinning
+from rlplug import run_folder
+from rlplug.console import notice, quiet_libraries
+from rlplug.errors import UserError
+from rlplug.machine import is_first_rank, limit_spinning
 from rlplug.recipe.files import Draft
 from rlplug.recipe.validation import RecipeSource, blame_key, check_processes, read_draft, validate
-from rlplug.run_folder import require_unused
+from rlplug.registry import PluginSource
+from rlplug.trust import refuse
+from rlplug.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from rlplug.agent import Agent
+
+Folder = str | os.PathLike[str]
+Checkpoint = Literal["best", "latest"] | None
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,10 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     *,
     env: Callable[..., Any] | None = None,
-    out: str | os.PathLike[str] | None = None,
+    plugins: Iterable[PluginSource] = (),
+    out: Folder | None = None,
+    resume: bool = False,
+    trust: bool = False,
     seed: int | None = None,
     quiet: bool = False,
 ) -> Run:
@@ -48,53 +59,132 @@ def run(
 
     `recipe` is a path, the name of a bundled recipe, or a mapping of tables. `overrides` has dotted keys,
     such as "env.id". `env` is a function or class that makes the environment, in place of an id.
+    `plugins` are records, modules with hooks or their files. With `resume`, a run in `out` is continued.
     Bad input raises `UserError`. A signal saves the run, and then raises `Stopped`.
     """
-    draft = read_draft(recipe, overrides)
-    if env is not None:
-        draft.use_env(env)
+    draft = read_draft(recipe, overrides, plugins=plugins, env=env)
     if seed is not None:
         draft.override("run.seed", seed, "seed")
-    finished = run_draft(draft, None if out is None else Path(out), quiet)
-    assert finished is not None, "only rank 0 has the run's folder"
-    return finished
+    return _of_first_rank(run_draft(draft, None if out is None else Path(out), quiet, resume, trust))
 
 
-def run_draft(draft: Draft, out: Path | None, quiet: bool) -> Run | None:
-    """Gives None on every rank but the first."""
-    recipe = validate(draft)
-    check_processes(recipe, draft)
-    if out is not None:
-        require_unused(out)
-    limit_spinning()
-    with closing(recipe.runner.load()(recipe.runner.settings)) as runner, quiet_libraries():
-        from rlplug.job import prepare
+def resume(
+    run: Folder,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    env: Callable[..., Any] | None = None,
+    plugins: Iterable[PluginSource] = (),
+    trust: bool = False,
+    quiet: bool = False,
+) -> Run:
+    """Continues a stopped run or, given a higher limit, extends a finished one."""
+    return _of_first_rank(
+        resume_folder(Path(run), read_draft({}, overrides, plugins=plugins, env=env), quiet, trust)
+    )
 
-        with closing(prepare(draft)) as job, blame_key(draft):
-            from rlplug.training.trainer import train
 
-            return train(job, runner, out, quiet)
-
-
-def load(run: str | os.PathLike[str], checkpoint: Literal["best", "latest"] | None = None) -> "Agent":
+def load(
+    run: Folder, checkpoint: Checkpoint = None, *, plugins: Iterable[PluginSource] = (), trust: bool = False
+) -> "Agent":
     """The agent of a run folder: by default the best, or the latest if none has been evaluated yet."""
     with quiet_libraries():
-        from rlplug.saved import SavedAgent
+        from rlplug.saved import SavedRun
 
-        return SavedAgent(Path(run), checkpoint).agent
+        return SavedRun(Path(run), checkpoint, read_draft({}, plugins=plugins), trust).agent
 
 
 def evaluate(
-    run: str | os.PathLike[str],
+    run: Folder,
+    checkpoint: Checkpoint = None,
     *,
-    env: Callable[..., Any] | None = None,
     episodes: int | None = None,
-    checkpoint: Literal["best", "latest"] | None = None,
     seed: int | None = None,
+    env: Callable[..., Any] | None = None,
+    plugins: Iterable[PluginSource] = (),
+    trust: bool = False,
 ) -> dict[str, Any]:
-    """Scores a saved agent, and gives what `rlplug eval --json` prints. `env` is as in `run`."""
+    """Scores a saved agent, and gives what `rlplug eval --json` prints."""
     with quiet_libraries():
-        from rlplug.saved import SavedAgent
+        from rlplug.saved import SavedRun
 
-        saved = SavedAgent(Path(run), checkpoint)
-        return saved.evaluate(env, episodes, seed).to_json() | {"steps": saved.steps}
+        saved = SavedRun(Path(run), checkpoint, read_draft({}, plugins=plugins, env=env), trust)
+        return saved.evaluate(episodes, seed).to_json() | {"steps": saved.steps}
+
+
+def run_draft(
+    draft: Draft, out: Path | None, quiet: bool, resume: bool = False, trust: bool = False
+) -> Run | None:
+    """Gives None on every rank but the first."""
+    recipe = validate(draft)
+    check_processes(recipe, draft)
+    if resume and out is None:
+        raise UserError("--resume needs --out, to know which run to continue.")
+    limit_spinning()
+    with ExitStack() as stack:
+        if out is not None and not resume:
+            run_folder.require_unused(out)
+        elif out is not None and run_folder.holds_run(out):
+            if is_first_rank(recipe.trainer.ranks):
+                run_folder.lock(out, stack)
+            if run_folder.checkpoint_path(out, "latest").exists():
+                return _continue(out, draft, quiet, trust, True, stack)
+        runner = stack.enter_context(closing(recipe.runner.load()(recipe.runner.settings)))
+        watchdog = stack.enter_context(closing(Watchdog(recipe.run.hang_minutes)))
+        stack.enter_context(quiet_libraries())
+        from rlplug.job import prepare
+
+        job = stack.enter_context(closing(prepare(draft)))
+        from rlplug.training.trainer import train
+
+        with blame_key(draft):
+            return train(job, runner, watchdog, out, quiet, starts_over=resume)
+
+
+def resume_folder(folder: Path, asked: Draft, quiet: bool, trust: bool) -> Run | None:
+    if not run_folder.checkpoint_path(folder, "latest").exists() and (folder / "recipe.toml").is_file():
+        # It ended before its first checkpoint, so there is no signature to go by.
+        draft = Draft(str(folder), registry=asked.registry)
+        draft.read(folder / "recipe.toml")
+        if not trust:
+            refuse(folder, validate(draft).named_code())
+        draft.merge(asked.tables, "--set")
+        draft.env_function = asked.env_function
+        return run_draft(draft, folder, quiet, resume=True)
+    run_folder.find_checkpoint(folder, "latest")
+    limit_spinning()
+    with ExitStack() as stack:
+        if is_first_rank():
+            run_folder.lock(folder, stack)
+        return _continue(folder, asked, quiet, trust, False, stack)
+
+
+def _continue(
+    folder: Path, asked: Draft, quiet: bool, trust: bool, is_whole: bool, stack: ExitStack
+) -> Run | None:
+    stack.enter_context(quiet_libraries())
+    from rlplug.resuming import prepare_resume
+
+    job = stack.enter_context(closing(prepare_resume(folder, asked, trust, is_whole)))
+    recipe, path = job.setup.recipe, folder / "summary.json"
+    assert job.resumes is not None and job.agent is not None
+    summary = json.loads(path.read_bytes()) if path.exists() else {}
+    if summary.get("status") == "finished" and not job.resumes.is_changed:
+        if not quiet and is_first_rank(recipe.trainer.ranks):
+            notice(f"{folder} has finished, after {summary['steps']:,} steps. A higher run.steps extends it.")
+        job.agent.load_state_dict(
+            run_folder.read_checkpoint(run_folder.find_checkpoint(folder, None))["agent"]
+        )
+        return Run(folder, summary, job.agent)
+    check_processes(recipe, asked)
+    runner = stack.enter_context(closing(recipe.runner.load()(recipe.runner.settings)))
+    watchdog = stack.enter_context(closing(Watchdog(recipe.run.hang_minutes)))
+    from rlplug.training.trainer import train
+
+    with blame_key(asked):
+        return train(job, runner, watchdog, folder, quiet)
+
+
+def _of_first_rank(run: Run | None) -> Run:
+    if run is None:  # under torchrun or SLURM every rank runs the script, and what follows needs a run
+        raise SystemExit(0)
+    return run

@@ -1,6 +1,7 @@
 """The `rlplug` command. Nothing here imports torch before a command needs it."""
 
 import atexit
+import errno
 import gc
 import json
 import signal
@@ -13,11 +14,12 @@ from typing import Annotated, Any
 import typer
 
 from rlplug import listings
-from rlplug.api import run_draft
+from rlplug.api import resume_folder, run_draft
 from rlplug.console import notice, quiet_libraries, reserve_stdout
 from rlplug.errors import Stopped, TrainingError, UserError
 from rlplug.recipe.files import Draft, parse_assignment
-from rlplug.recipe.validation import check_processes, read_draft, validate
+from rlplug.recipe.schema import recipe_schema
+from rlplug.recipe.validation import RecipeSource, check_processes, read_draft, validate
 from rlplug.registry import Entry, installed
 from rlplug.run_folder import find_checkpoint
 
@@ -34,6 +36,13 @@ SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as run.steps=1e6."),
 ]
+PluginOption = Annotated[
+    list[Path] | None, typer.Option("--plugin", metavar="FILE.py", help="Load plugins from a file.")
+]
+TrustOption = Annotated[
+    bool, typer.Option("--trust", help="Let someone else's run import the code that it names or holds.")
+]
+RunArgument = Annotated[Path, typer.Argument(help="A run folder.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 
@@ -42,10 +51,10 @@ class Checkpoint(StrEnum):
     latest = "latest"
 
 
-def _draft(recipe: str, assignments: list[str] | None) -> Draft:
+def _draft(recipe: RecipeSource, assignments: list[str] | None, files: list[Path] | None) -> Draft:
     for broken in installed().broken:
         notice(f"warning: {broken}")
-    return read_draft(recipe, dict(map(parse_assignment, assignments or [])), "--set")
+    return read_draft(recipe, dict(map(parse_assignment, assignments or [])), "--set", plugins=files or [])
 
 
 @app.command()
@@ -54,32 +63,47 @@ def run(
     assignments: SetOption = None,
     seed: Annotated[int | None, typer.Option(help="Short for --set run.seed=N.")] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under runs/.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the run in --out, if there is one. Safe to repeat.")
+    ] = False,
+    files: PluginOption = None,
+    trust: TrustOption = False,
 ) -> None:
     """Train an agent, then evaluate it."""
-    draft = _draft(recipe, assignments)
+    draft = _draft(recipe, assignments, files)
     if seed is not None:
         draft.override("run.seed", seed, "--seed")
-    run_draft(draft, out, quiet=False)
+    run_draft(draft, out, False, resume, trust)
+
+
+@app.command()
+def resume(
+    run: RunArgument, assignments: SetOption = None, files: PluginOption = None, trust: TrustOption = False
+) -> None:
+    """Continue a stopped run, or extend a finished one."""
+    resume_folder(run, _draft({}, assignments, files), False, trust)
 
 
 @app.command("eval")
 def evaluate(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    run: RunArgument,
     episodes: Annotated[int | None, typer.Option(min=1, help="Default: as in the run's recipe.")] = None,
     checkpoint: Annotated[
         Checkpoint | None, typer.Option(case_sensitive=False, help="Default: best.")
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Play other episodes than the run did.")] = None,
     as_json: JsonOption = False,
+    files: PluginOption = None,
+    trust: TrustOption = False,
 ) -> None:
     """Score a saved agent."""
     output = reserve_stdout() if as_json else sys.stdout
     find_checkpoint(run, checkpoint)  # fails before torch is imported
     with quiet_libraries():
-        from rlplug.saved import SavedAgent
+        from rlplug.saved import SavedRun
 
-        saved = SavedAgent(run, checkpoint)
-        score = saved.evaluate(None, episodes, seed)
+        saved = SavedRun(run, checkpoint, _draft({}, None, files), trust)
+        score = saved.evaluate(episodes, seed)
     text = f"Evaluated return of the agent from step {saved.steps:,}: {score}"
     print(json.dumps(score.to_json() | {"steps": saved.steps}) if as_json else text, file=output, flush=True)
 
@@ -91,10 +115,19 @@ def check(
     show: Annotated[
         bool, typer.Option("--show", help="Print the recipe with every setting resolved.")
     ] = False,
+    conformance: Annotated[
+        bool, typer.Option("--conformance", help="Test the plugin, or the environment id, that RECIPE names.")
+    ] = False,
+    files: PluginOption = None,
 ) -> None:
-    """Validate a recipe without training."""
+    """Validate a recipe without training, or test a plugin against known answers."""
+    if conformance:
+        with quiet_libraries():
+            from rlplug.testing.command import check_by_name
+
+            return check_by_name(recipe, dict(map(parse_assignment, assignments or [])), files or [])
     output = reserve_stdout() if show else sys.stdout
-    draft = _draft(recipe, assignments)
+    draft = _draft(recipe, assignments, files)
     check_processes(validate(draft), draft)
     with quiet_libraries():
         from rlplug.job import prepare
@@ -104,6 +137,7 @@ def check(
     print(
         resolved.to_toml() if show else f"{recipe} is valid: {resolved.describe()}", file=output, flush=True
     )
+    return None
 
 
 @app.command()
@@ -119,9 +153,21 @@ def recipes() -> None:
 
 
 @app.command()
-def describe(name: Annotated[str, typer.Argument(help="A plugin, or run, evaluation or trainer.")]) -> None:
+def describe(
+    name: Annotated[
+        str | None, typer.Argument(help="A plugin, or run, evaluation or trainer. Default: all, as Markdown.")
+    ] = None,
+    schema: Annotated[
+        bool, typer.Option("--schema", help="Print a JSON Schema of recipes, for editors.")
+    ] = False,
+    files: PluginOption = None,
+) -> None:
     """Show the settings of a plugin or a table."""
-    print(listings.describe(name))
+    registry = installed().including(files or [])
+    if schema:
+        print(json.dumps(recipe_schema(registry), indent=1))
+    else:
+        print(listings.describe(name, registry) if name else listings.reference(registry))
 
 
 def _add_command(entry: Entry) -> None:
@@ -152,7 +198,9 @@ def main() -> None:
         _add_command(entry)
     try:
         app(prog_name="rlplug")
-    except (UserError, TrainingError, Stopped) as error:
+    except (UserError, TrainingError, Stopped, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise  # an environment's own, whose traceback its author needs
         if isinstance(error, Stopped):
             headline, code = f"Stopped by {signal.Signals(error.signal).name}.", 128 + error.signal
         else:

@@ -70,6 +70,14 @@ class VectorEnv(EnvBase):
         """Waits for the step that `send` began."""
         raise NotImplementedError
 
+    def save_simulators(self) -> bytes | None:
+        """The copies in mid-episode, pickled, or None if they cannot be saved."""
+        return None
+
+    def load_simulators(self, saved: bytes) -> bool:
+        """False if they would not go on exactly as the saved ones. They are then restarted."""
+        return False
+
     def restart(self, seed: int | None) -> Arrays:
         """`reset_arrays`, forgetting the episodes under way."""
         self.tally.forget_unfinished()

@@ -3,7 +3,8 @@
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from rlplug.gradient.native import has_compiler
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Choice, Recipe
 from rlplug.recipe.validation import blame, evaluation_env_settings, validate
-from rlplug.registry import installed
+from rlplug.run_folder import find_checkpoint, read_checkpoint
 from rlplug.setup import Setup, private_randomness
 from rlplug.spaces import Spaces
 
@@ -30,24 +31,32 @@ IMAGE_UPDATES_THAT_REPAY_COMPILING = 30_000
 
 @dataclass(frozen=True)
 class Job:
+    class Past(NamedTuple):
+        folder: Path
+        is_trusted: bool
+        is_changed: bool
+
     setup: Setup
     agent: Agent | None
     """Untrained. Evaluation loads the learner's weights into it. Ranks that Lightning starts have none."""
     evaluation_source: EnvironmentSource
+    history: dict[str, Any]
+    """For checkpoints: the "plugin_files", the keys that were "given", and the "changes" at each resume."""
+    resumes: Past | None = None
 
     def close(self) -> None:
         assert self.setup.environment is not None
         self.setup.environment.close()
 
 
-def prepare(draft: Draft) -> Job:
+def prepare(draft: Draft, is_resumed: bool = False) -> Job:
     recipe = validate(draft)
     with ExitStack() as on_failure:
         with blame(draft, "env.id"):
             source = make_source(recipe, draft, recipe.env.settings)
             source = SoleInstance(source) if recipe.env.settings.single_instance else source
             on_failure.callback(source.close)
-        job = _resolve(draft, recipe, source)
+        job = _resolve(draft, recipe, source, is_resumed)
         on_failure.pop_all()
     return job
 
@@ -56,7 +65,7 @@ def make_source(recipe: Recipe, draft: Draft, settings: Any) -> EnvironmentSourc
     return recipe.env.load()(settings, *filter(None, [draft.env_function]))
 
 
-def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource) -> Job:
+def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, is_resumed: bool) -> Job:
     with blame(draft, "env.id"):
         sample = _try_out(source)
     spaces, evaluation_source = sample.spaces, source
@@ -67,8 +76,8 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource) -> Job:
             if (other.observations, other.action_space) != (spaces.observations, spaces.action_space):
                 raise UserError(f"changes the spaces to {other}, which the agent would not fit")
     with blame(draft, "algorithm.name"):
-        _require_action_kind(recipe, spaces)
-    setup = Setup(_with_periods(validate(draft, spaces)), spaces, source)
+        _require_action_kind(draft, recipe, spaces)
+    setup = Setup(_with_periods(validate(draft, spaces), is_resumed), spaces, source)
     # Some simulators come only in batches of their own.
     batches = (
         1 if recipe.env.settings.single_instance else ceil(recipe.env.settings.num_envs / sample.num_envs)
@@ -85,7 +94,30 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource) -> Job:
         setup = _with(setup, "trainer", accelerator=_accelerator(recipe, is_large))
         setup = _with(setup, "env", groups=_groups(setup, batches, sample.steps_in_background))
         algorithm.check_resources(setup)
-    return Job(setup, agent, evaluation_source)
+        if recipe.run.init_from is not None and not is_resumed:
+            _require_fit(agent, recipe.run.init_from)
+    history = {
+        "plugin_files": [str(source) for source in draft.registry.given if isinstance(source, Path)],
+        "given": [f"{table}.{key}" for table, keys in draft.tables.items() for key in keys],
+        "changes": [],
+    }
+    return Job(setup, agent, evaluation_source, history)
+
+
+def read_agent_state(run_or_checkpoint: str) -> dict[str, Any]:
+    path = Path(run_or_checkpoint).expanduser()
+    return read_checkpoint(path if path.is_file() else find_checkpoint(path, None))["agent"]
+
+
+def _require_fit(agent: Agent, init_from: str) -> None:
+    try:
+        agent.load_state_dict(read_agent_state(init_from))
+    except UserError as error:
+        raise UserError(str(error), "run.init_from") from error
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise UserError(
+            f"its agent has another network, or other spaces: {error}", "run.init_from"
+        ) from error
 
 
 def _try_out(source: EnvironmentSource) -> VectorEnv:
@@ -119,18 +151,19 @@ def _with(setup: Setup, table: str, **changes: Any) -> Setup:
     return replace(setup, recipe=replace(setup.recipe, **{table: new}))  # type: ignore[arg-type]
 
 
-def _with_periods(recipe: Recipe) -> Recipe:
+def _with_periods(recipe: Recipe, is_resumed: bool) -> Recipe:
     run, evaluation = recipe.run, recipe.evaluation
     log_period = run.log_period or min(max((run.steps or 200_000) // 200, 100), 10_000)
-    run = run.model_copy(update={"horizon": run.horizon or run.steps, "log_period": log_period})
+    horizon = run.horizon if is_resumed else run.horizon or run.steps
+    run = run.model_copy(update={"horizon": horizon, "log_period": log_period})
     if evaluation.period is None:
         tenth = (run.steps or 0) // 10 if run.target_return is None else 0
         evaluation = evaluation.model_copy(update={"period": max(tenth, 10_000)})
     return replace(recipe, run=run, evaluation=evaluation)
 
 
-def _require_action_kind(recipe: Recipe, spaces: Spaces) -> None:
-    algorithms: list[Any] = [entry.plugin for entry in installed().of_kind("algorithm")]
+def _require_action_kind(draft: Draft, recipe: Recipe, spaces: Spaces) -> None:
+    algorithms: list[Any] = [entry.plugin for entry in draft.registry.of_kind("algorithm")]
     able = sorted(plugin.name for plugin in algorithms if spaces.action_kind in plugin.actions)
     if recipe.algorithm.name not in able:
         raise UserError(

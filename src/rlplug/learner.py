@@ -62,6 +62,10 @@ class Team:
     device: str = "cpu"
     average: Callable[[Tensor], None] | None = None
     """Replaces a tensor with its mean over the team. Only learners that move in lockstep have it."""
+    is_stopping: Callable[[], bool] = lambda: False
+    """Call it at each slow step: it shows that the run has not hung, and says if a signal has come."""
+    all_agree: Callable[[bool], bool] = bool
+    """Whether all learners in lockstep passed true. One that has stopped short tells the others so."""
 
 
 class Learner(ABC):
@@ -71,7 +75,8 @@ class Learner(ABC):
     def advance(self, now: int, steps: int) -> int:
         """Works for `steps` steps, rounded up to its own unit of work, and returns how many it took.
 
-        `now` is the step count of the whole run, which schedules follow.
+        `now` is the step count of the whole run, which schedules follow. It may stop short once
+        `Team.is_stopping`.
         """
 
     @abstractmethod
@@ -86,7 +91,16 @@ class Learner(ABC):
         """What it needs to go on learning, as tensors and plain Python data."""
 
     @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> list[str] | None:
+        """May return a sentence for the user about each thing that it could not restore."""
+
+    def adopt(self, state: dict[str, Any], now: int) -> None:
+        """Takes what another learner had learned by step `now`, but not its episodes or its experience."""
+        self.load_state_dict(state)
+
+    def load_agent_state(self, state: dict[str, Any]) -> None:
+        """Starts from an agent that another run trained."""
+        raise UserError("this algorithm cannot start from another run's agent", "run.init_from")
 
     def share(self, shared: list[Tensor] | None) -> list[Tensor]:
         """Starts learning in shared memory: the given tensors or, with None, new ones. Returns them."""
@@ -147,6 +161,10 @@ class Runner(ABC):
     @abstractmethod
     def advance(self, now: int, until: int) -> tuple[int, Report]:
         """Takes the run's step count from `now` to at least `until`; returns it, with this rank's report."""
+
+    def visit(self, function: Callable[[Learner, int], Any]) -> list[Any]:
+        """Between chunks: calls `function(learner, its index on this rank)` in each learner's own process."""
+        return [function(self.learner, 0)]
 
     def close(self) -> None:
         """Always called, also if `start` never was or has failed."""

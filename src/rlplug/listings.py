@@ -11,7 +11,7 @@ from rlplug.errors import UserError, suggest
 from rlplug.plugin import RECORDS
 from rlplug.recipe.files import bundled_recipes
 from rlplug.recipe.tables import HOST_TABLES
-from rlplug.registry import installed
+from rlplug.registry import Registry, installed
 from rlplug.settings import Settings
 
 
@@ -44,16 +44,16 @@ def plugins() -> str:
 
 def recipes() -> str:
     """Each recipe with its first line, which is a comment."""
-    texts = {name: path.read_text(encoding="utf-8") for name, path in bundled_recipes().items()}
+    texts = {name: found[0][0].read_text(encoding="utf-8-sig") for name, found in bundled_recipes().items()}
     return _table([(name, text.partition("\n")[0].lstrip("# ")) for name, text in texts.items()])
 
 
-def describe(name: str) -> str:
+def describe(name: str, registry: Registry) -> str:
     name = name.lower()
     parts = []
     if table := HOST_TABLES.get(name):
-        parts.append(f"[{name}] {table.__doc__}\n\n{_settings(table)}")
-    for entry in installed().entries:
+        parts.append(f"[{name}] {table.__doc__}\n\n{_table(_settings(table))}")
+    for entry in registry.entries:
         if (plugin := entry.plugin).name.lower() == name:
             lines = [f"{plugin.name} ({plugin.kind}, from {entry.package} {entry.version}): {plugin.summary}"]
             lines += [f"Actions: {', '.join(actions)}"] if (actions := getattr(plugin, "actions", ())) else []
@@ -64,22 +64,44 @@ def describe(name: str) -> str:
                 for key, value in keys.items()
             ]
             lines += [f"Defaults elsewhere: {', '.join(implied)}"] if implied else []
-            parts.append("\n".join([*lines, "", _settings(plugin.settings)]))
+            parts.append(
+                "\n".join([*lines, "", _table(_settings(plugin.settings) or [("", "It has no settings.")])])
+            )
     if not parts:
-        names = [*HOST_TABLES, *(entry.plugin.name for entry in installed().entries)]
+        names = [*HOST_TABLES, *(entry.plugin.name for entry in registry.entries)]
         raise UserError(f"No plugin or table is named {name!r}. {suggest(name, names, listed=100)}")
     return "\n\n".join(parts)
 
 
-def _settings(model: type[Settings]) -> str:
+def reference(registry: Registry) -> str:
+    """Every table's and every plugin's settings, as a Markdown page."""
+    sections = [(f"[{name}]", table.__doc__, table) for name, table in HOST_TABLES.items()]
+    for record in RECORDS:
+        plugins = sorted((entry.plugin for entry in registry.of_kind(record.kind)), key=lambda it: it.name)
+        sections += [(f"{it.name} ({it.kind})", f"{it.summary}.", it.settings) for it in plugins]
+    lines = [
+        "# Settings",
+        "",
+        "`rlplug describe` prints this page. A key with no value has no fixed default.",
+    ]
+    for title, summary, model in sections:
+        if rows := _settings(model):
+            lines += ["", f"## {title}", "", str(summary), "", "| Key and default | Meaning |", "|---|---|"]
+            lines += [f"| `{key}` | {' '.join(text.split())} |" for key, text in rows]
+    return "\n".join(lines)
+
+
+def _settings(model: type[Settings]) -> list[tuple[str, str]]:
     rows = []
     for key, field in model.model_fields.items():
         default = None if field.is_required() else field.get_default(call_default_factory=True)
+        if field.default_factory and not isinstance(default, list | dict):
+            default = None  # it depends on the machine
         text = field.description or ""
         if get_origin(field.annotation) is Literal:
             text += f" One of: {', '.join(map(str, get_args(field.annotation)))}."
         rows.append((key if default is None else f"{key} = {json.dumps(default)}", text))
-    return _table(rows) if rows else "It has no settings."
+    return rows
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

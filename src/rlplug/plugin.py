@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -11,6 +12,9 @@ from rlplug.settings import Settings
 
 if TYPE_CHECKING:
     from rlplug.spaces import Spaces
+
+API_VERSION = 1
+"""A plugin's module states the version that it was written for as `RLPLUG_API`."""
 
 hookimpl = pluggy.HookimplMarker("rlplug")
 _hookspec = pluggy.HookspecMarker("rlplug")
@@ -30,6 +34,8 @@ class Plugin:
     settings: type[Settings] = Settings
     libraries: tuple[str, ...] = ()
     """Packages, besides its own, whose versions a run that uses it should record."""
+    trial: Mapping[str, Any] = field(default_factory=dict)
+    """Dotted settings with which the conformance kit tries it, such as a short warm-up."""
 
     def load(self) -> Any:
         """The implementation, imported."""
@@ -110,6 +116,10 @@ class Hooks:
 
     @_hookspec
     def rlplug_commands(self) -> Iterable[CommandPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_recipes(self) -> Iterable[Path] | None:
+        """Folders of recipes."""
 
 
 RECORDS: tuple[type[Plugin], ...] = (

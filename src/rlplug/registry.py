@@ -1,15 +1,23 @@
 """Finds the installed plugins through the `rlplug` entry points."""
 
-from collections.abc import Callable
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pluggy
 
 from rlplug.errors import UserError, suggest
-from rlplug.plugin import RECORDS, Hooks, Plugin
+from rlplug.plugin import API_VERSION, RECORDS, Hooks, Plugin
+
+PluginSource = Plugin | ModuleType | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -37,9 +45,41 @@ class Broken:
 class Registry:
     entries: list[Entry] = field(default_factory=list)
     broken: list[Broken] = field(default_factory=list)
+    recipe_folders: list[tuple[Path, str]] = field(default_factory=list)
+    """Each with its package."""
+    given: list[PluginSource] = field(default_factory=list)
+    """What the user passed besides the installed plugins. A file is here as its absolute path."""
+
+    def including(self, sources: Iterable[PluginSource]) -> "Registry":
+        """A registry with these records, modules or files too."""
+        registry = Registry(*map(list, vars(self).values()))  # type: ignore[arg-type]
+        for source in [sources] if isinstance(sources, str | os.PathLike | Plugin) else sources:
+            given = Path(source).expanduser().resolve() if isinstance(source, str | os.PathLike) else source
+            if given in registry.given:
+                continue
+            registry.given.append(given)
+            if isinstance(given, Plugin):
+                registry.entries.append(Entry(given, "(given)", ""))
+                continue
+            before, name = len(registry.entries), given.name if isinstance(given, Path) else "(given)"
+            try:
+                registry.add(_import_file(given) if isinstance(given, Path) else given, name, "")
+            except Exception as error:
+                frames = [it for it in traceback.extract_tb(error.__traceback__) if it.filename == str(given)]
+                where = f"{source}, line {frames[-1].lineno}" if frames else source
+                raise UserError(f"{where}: failed to load: {_cause(error)}") from error
+            if len(registry.entries) == before:
+                raise UserError(f"{source} registers no plugin. Mark its hooks with `rlplug.hookimpl`.")
+        return registry
 
     def add(self, hooks: object, package: str, version: str) -> None:
         """Registers everything that one module's hooks return or, if one of them raises, nothing."""
+        if (written_for := getattr(hooks, "RLPLUG_API", 1)) != API_VERSION:
+            is_newer = isinstance(written_for, int) and written_for > API_VERSION
+            raise UserError(
+                f"it was written for version {written_for!r} of the plugin API, and this rlplug has version "
+                f"{API_VERSION}. Upgrade {'rlplug' if is_newer else package}."
+            )
         # A manager for each module ties every record, and every failure, to its package.
         manager = pluggy.PluginManager("rlplug")
         manager.add_hookspecs(Hooks)
@@ -53,6 +93,7 @@ class Registry:
                     if not isinstance(plugin, record):
                         raise TypeError(f"{hook} must give {record.__name__} records, not {plugin!r}")
                     found.append(Entry(plugin, package, version))
+        self.recipe_folders += [(Path(it), package) for own in manager.hook.rlplug_recipes() for it in own]
         self.entries += found
 
     def of_kind(self, kind: str) -> list[Entry]:
@@ -82,6 +123,25 @@ class Registry:
         return self.find(kind, names[0])
 
 
+def _cause(error: BaseException) -> str:
+    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+
+
+def _import_file(path: Path) -> ModuleType:
+    """By its name, from a folder on the path, so that workers and ranks can import it too."""
+    if not path.is_file() or path.suffix != ".py":
+        raise FileNotFoundError("there is no such Python file")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    importlib.invalidate_caches()
+    spec = None if "." in path.stem else importlib.util.find_spec(path.stem)
+    if spec is None or Path(spec.origin or "").resolve() != path:
+        raise ImportError(
+            f"Python cannot import it as {path.stem!r}, which is taken or has a dot. Rename the file"
+        )
+    return importlib.import_module(path.stem)
+
+
 @cache
 def installed() -> Registry:
     """Every plugin that an installed package declares. One that fails to load stops no other."""
@@ -91,5 +151,5 @@ def installed() -> Registry:
         try:
             registry.add(point.load(), point.dist.name, point.dist.version)
         except (Exception, SystemExit) as error:
-            registry.broken.append(Broken(point.name, point.dist.name, f"{type(error).__name__}: {error}"))
+            registry.broken.append(Broken(point.name, point.dist.name, _cause(error)))
     return registry

@@ -3,23 +3,26 @@
 import json
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
+from filelock import FileLock, Timeout
+
 from rlplug.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONTENTS = ("recipe.toml", "metrics.csv", "summary.json", "checkpoints", "tensorboard")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, writer: str = "") -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole and on the disk."""
-    unfinished = path.with_name(f"{path.name}.partial")
+    unfinished = path.with_name(f"{path.name}{writer}.partial")
     try:
         with unfinished.open("wb") as file:
             yield file
@@ -30,24 +33,45 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         unfinished.unlink(missing_ok=True)
 
 
+def holds_run(path: Path) -> bool:
+    return (path / ".lock").exists() or (path / "checkpoints").is_dir()
+
+
 def require_unused(path: Path) -> None:
     if found := [name for name in CONTENTS if (path / name).exists()]:
         raise UserError(
-            f"{path} already holds a run ({found[0]}), and none is overwritten. Choose another folder."
+            f"{path} already holds a run ({found[0]}), and none is overwritten. Choose another folder, "
+            "or pass --resume to continue it."
         )
 
 
-def create(path: Path | None, label: str, recipe_text: str) -> Path:
-    """Claims `path`, or a new folder under runs/, and writes the resolved recipe into it."""
+def lock(path: Path, stack: ExitStack) -> None:
+    """Keeps other processes out until `stack` closes. The system frees the lock of one that was killed."""
+    try:
+        stack.enter_context(FileLock(path / ".lock", timeout=0))
+    except Timeout:
+        raise UserError(f"{path} is in use by another rlplug, which is still running.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to the run folder: {error}") from None
+
+
+def create(path: Path | None, label: str, stack: ExitStack, starts_over: bool = False) -> Path:
+    """Claims `path`, or a new folder under runs/. `starts_over` takes a locked run that saved nothing."""
     try:
         path = path or _new_folder(re.sub(r"[^\w.-]+", "-", label))
-        require_unused(path)
-        path.mkdir(parents=True, exist_ok=True)
-        (path / "checkpoints").mkdir()  # of two runs that race for a folder, only one gets past this
-        (path / "recipe.toml").write_text(recipe_text, encoding="utf-8")
+        if not starts_over:
+            path.mkdir(parents=True, exist_ok=True)
+            lock(path, stack)
+            require_unused(path)
+        (path / "checkpoints").mkdir(exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot make the run folder: {error}") from None
     return path
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
 
 
 def _new_folder(label: str) -> Path:
@@ -70,8 +94,11 @@ def checkpoint_path(folder: Path, name: str) -> Path:
 def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
     import torch
 
-    with replacing(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **contents}, file)
+    try:
+        with replacing(path) as file:
+            torch.save({"format_version": FORMAT_VERSION, **contents}, file)
+    except RuntimeError as error:  # torch hides a full disk behind a complaint about its own position
+        raise error.__context__ or error from None
 
 
 def find_checkpoint(folder: Path, name: str | None) -> Path:
@@ -88,7 +115,9 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
     try:
         contents = torch.load(path, map_location="cpu", weights_only=True)
-        version = contents["format_version"]
+        version = int(contents["format_version"])
+        if version <= FORMAT_VERSION:
+            _verify(path, contents)
     except Exception as error:
         raise UserError(
             f"{path} is damaged, or is not an rlplug checkpoint ({type(error).__name__})."
@@ -100,6 +129,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return contents
 
 
+def _verify(path: Path, contents: dict[str, Any]) -> None:
+    """torch writes a checksum for each tensor, and never reads it."""
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip() or {"recipe", "spaces", "agent", "steps"} - contents.keys():
+            raise zipfile.BadZipFile
+
+
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
-    with replacing(folder / "summary.json") as file:
-        file.write(json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2).encode() + b"\n")
+    write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")

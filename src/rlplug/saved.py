@@ -1,53 +1,80 @@
 """An agent in a checkpoint: its weights, with the recipe and the spaces that rebuild it."""
 
-from collections.abc import Callable
 from contextlib import closing
-from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rlplug.agent import Agent
 from rlplug.errors import UserError
 from rlplug.evaluation import Evaluator, Score
-from rlplug.job import make_source
+from rlplug.job import Job, make_source
 from rlplug.recipe.files import Draft
+from rlplug.recipe.model import Recipe
 from rlplug.recipe.validation import blame, evaluation_env_settings, validate
 from rlplug.run_folder import find_checkpoint, read_checkpoint
 from rlplug.setup import Setup, private_randomness
 from rlplug.spaces import Spaces
+from rlplug.trust import is_own, refuse, signature
 
 
-def pack_agent(setup: Setup, state: dict[str, Any], steps: int) -> dict[str, Any]:
-    return {"recipe": setup.recipe.tables(), "spaces": setup.spaces.to_data(), "agent": state, "steps": steps}
+def pack_agent(job: Job, state: dict[str, Any], steps: int) -> dict[str, Any]:
+    setup = job.setup
+    packed = {
+        "recipe": setup.recipe.tables(),
+        "spaces": setup.spaces.to_data(),
+        "agent": state,
+        "steps": steps,
+    }
+    packed |= job.history
+    return packed | {"signature": signature(packed)}
 
 
-class SavedAgent:
-    def __init__(self, folder: Path, checkpoint: str | None) -> None:
-        contents = read_checkpoint(find_checkpoint(folder, checkpoint))
+class SavedRun:
+    """`asked` holds the plugins and the environment function that the user has passed."""
+
+    def __init__(self, folder: Path, checkpoint: str | None, asked: Draft, trust: bool) -> None:
+        self.folder, self.asked = folder, asked
+        self.contents = contents = read_checkpoint(find_checkpoint(folder, checkpoint))
+        self.is_trusted = trust or is_own(contents)
         self.steps: int = contents["steps"]
-        self.draft = Draft(str(folder))
+        self.spaces = Spaces.from_data(contents["spaces"])
+        self.draft = Draft(str(folder), registry=asked.registry)
         self.draft.merge(contents["recipe"], self.draft.source)
-        spaces = Spaces.from_data(contents["spaces"])
-        self.setup = Setup(validate(self.draft, spaces), spaces)
-        with blame(self.draft), private_randomness():
-            self.agent: Agent = self.setup.recipe.algorithm.load().make_agent(self.setup)
-        self.agent.load_state_dict(contents["agent"])
+        if (files := contents.get("plugin_files")) and not asked.registry.given:
+            if not self.is_trusted:
+                refuse(folder, files)
+            self.draft.registry = asked.registry.including(files)
 
-    def evaluate(self, env: Callable[..., Any] | None, episodes: int | None, seed: int | None) -> Score:
+    def recipe(self) -> Recipe:
+        return validate(self.draft, self.spaces)
+
+    @cached_property
+    def agent(self) -> Agent:
+        setup = Setup(self.recipe(), self.spaces)
+        with blame(self.draft), private_randomness():
+            agent: Agent = setup.recipe.algorithm.load().make_agent(setup)
+        agent.load_state_dict(self.contents["agent"])
+        return agent
+
+    def evaluate(self, episodes: int | None, seed: int | None) -> Score:
         """With nothing changed, this repeats the run's final evaluation."""
-        draft, spaces = deepcopy(self.draft), self.setup.spaces
+        draft, spaces = self.draft, self.spaces
         for key, value in {"evaluation.episodes": episodes, "run.seed": seed}.items():
             if value is not None:
                 draft.override(key, value, "option")
-        if env is not None:
-            draft.use_env(env)
-        setup = Setup(recipe := validate(draft, spaces), spaces)
-        with blame(draft, "env.id"):
-            source = make_source(recipe, draft, evaluation_env_settings(recipe, draft))
-            with closing(Evaluator(source, recipe.evaluation)) as evaluator:
-                found = evaluator.open().spaces
-                if (found.observations, found.action) != (spaces.observations, spaces.action) or (
-                    found.action_counts != spaces.action_counts
-                ):
-                    raise UserError(f"has {found}, and the agent was trained for {spaces}")
-                return evaluator.score(self.agent, setup.seed("final evaluation"))
+        if self.asked.env_function is not None:
+            draft.use_env(self.asked.env_function)
+        setup = Setup(recipe := self.recipe(), spaces)
+        settings = evaluation_env_settings(recipe, draft)
+        if not self.is_trusted:
+            own = settings.id if draft.env_function else None
+            refuse(self.folder, (name for name in settings.named_code() if name != own))
+        with (
+            blame(draft, "env.id"),
+            closing(Evaluator(make_source(recipe, draft, settings), recipe.evaluation)) as evaluator,
+        ):
+            found = evaluator.open().spaces
+            if (found.observations, found.action_space) != (spaces.observations, spaces.action_space):
+                raise UserError(f"has {found}, and the agent was trained for {spaces}")
+            return evaluator.score(self.agent, setup.seed("final evaluation"))

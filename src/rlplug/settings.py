@@ -18,7 +18,16 @@ class Settings(BaseModel):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
         defer_build=True,
+        validate_default=True,
     )
+
+    def may_change(self, key: str) -> bool:
+        """Whether a run that is resumed may have another value for this key."""
+        return True
+
+    def named_code(self) -> list[str]:
+        """The values that would have code imported or run, which someone else's run needs trust for."""
+        return []
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -77,6 +86,13 @@ class EnvironmentSettings(Settings):
     single_instance: bool = False
     """The simulator can be opened only once. There is then one copy, which evaluation borrows."""
 
+    def may_change(self, key: str) -> bool:
+        return False
+
+    def bytes_per_copy(self) -> int:
+        """The least memory that a copy takes."""
+        return 10_000
+
 
 class NetworkSettings(Settings):
     """What every `[network]` table has."""
@@ -85,6 +101,9 @@ class NetworkSettings(Settings):
     """Cells of an LSTM after the last layer; 0 for none."""
     normalize: bool = False
     """Standardise observations with running statistics, which are saved with the agent."""
+
+    def may_change(self, key: str) -> bool:
+        return False
 
 
 class GradientSettings(Settings):
@@ -110,3 +129,6 @@ class GradientSettings(Settings):
     """Added to the denominator: outside the root in Adam, inside it in RMSProp."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 0.5
     """Longer gradients are scaled down to this norm; 0 for no limit."""
+
+    def may_change(self, key: str) -> bool:
+        return key not in ("optimizer", "normalize_rewards")

@@ -62,14 +62,27 @@ def seed_globally(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def random_state() -> dict[str, Any]:
+    """The global generators, as tensors and plain data."""
+    name, key, *rest = np.random.get_state()
+    state: dict[str, Any] = {"python": random.getstate(), "numpy": [name, np.asarray(key).tolist(), *rest]}
+    state["torch"] = torch.get_rng_state()
+    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(tuple(state["numpy"]))
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])
+
+
 @contextmanager
 def private_randomness() -> Iterator[None]:
     """Puts the global generators back as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    state = random_state()
     try:
-        with torch.random.fork_rng(devices, device_type="cuda"):
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        set_random_state(state)

@@ -1,7 +1,7 @@
 """What a batch of environments yields. Importing it needs no torch, which keeps their subprocesses small."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,13 @@ class Tally:
     def forget_unfinished(self) -> None:
         self._returns[:] = 0
         self._began = [self._clock] * len(self._began)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"returns": self._returns.tolist(), "lengths": [self._clock - began for began in self._began]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._returns[:] = state["returns"]
+        self._began = [self._clock - length for length in state["lengths"]]
 
     def episode_so_far(self, index: int) -> Episode:
         return Episode(index, float(self._returns[index]), self._clock - self._began[index])

@@ -91,7 +91,9 @@ def repeat(sides, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: {' '.join(PEERS)} buffers gradients")
+    parser.add_argument(
+        "rows", nargs="*", metavar="ROW", help=f"default: {' '.join(PEERS)} buffers gradients"
+    )
     parser.add_argument("--repeats", type=int, help="default: 3, or 1 with cuda")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()

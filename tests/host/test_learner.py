@@ -1,4 +1,3 @@
-import io
 from pathlib import Path
 
 import pytest
@@ -66,21 +65,6 @@ def test_recording_leaves_buffers_and_randomness_untouched():
     assert counter == 0
     assert torch.equal(torch.get_rng_state(), before)
     assert [function([torch.zeros(1)])[0].item() for _ in range(3)] == [1, 2, 3]
-
-
-def test_a_restored_learner_goes_on_like_the_one_that_was_saved(make_learner):
-    # Episodes of one fixed step: simulators are not saved, and here that loses nothing.
-    changes = {"env__id": "Chain-v0", "network__normalize": True, "algorithm__lr_schedule": "linear"}
-    original, file = make_learner(**changes), io.BytesIO()
-    original.advance(0, 160)
-    torch.save(original.state_dict(), file)
-    original.advance(160, 200)
-
-    restored = make_learner(**changes, run__seed=9)
-    file.seek(0)
-    restored.load_state_dict(torch.load(file, weights_only=True))
-    restored.advance(160, 200)
-    torch.testing.assert_close(restored.agent_state(), original.agent_state(), rtol=0, atol=0)
 
 
 def test_learners_that_share_follow_each_others_weights_and_statistics(make_learner):

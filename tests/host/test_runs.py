@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import gymnasium
@@ -57,7 +58,7 @@ def test_load_gives_the_best_agent_which_need_not_be_the_last(train):
 
 def test_runs_started_in_the_same_second_get_folders_of_their_own():
     with ThreadPoolExecutor(8) as pool:
-        folders = set(pool.map(lambda _: run_folder.create(None, "a3c-ALE/Pong", ""), range(8)))
+        folders = set(pool.map(lambda _: run_folder.create(None, "a3c-ALE/Pong", ExitStack()), range(8)))
     assert len(folders) == 8
     assert {folder.parent for folder in folders} == {Path("runs")}
 

@@ -1,12 +1,16 @@
 """What a gradient algorithm provides: how to act, what to minimise, and when."""
 
+from math import prod
 from typing import Any, ClassVar, Self
 
+import numpy as np
+import psutil
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
 from rlplug.agent import Agent
+from rlplug.errors import UserError
 from rlplug.gradient.agent import PolicyAgent
 from rlplug.gradient.learner import GradientLearner
 from rlplug.gradient.normalizer import RewardScale
@@ -79,6 +83,18 @@ class GradientAlgorithm(nn.Module, Algorithm):
 
     @classmethod
     def check_resources(cls, setup: Setup) -> None:
+        recipe = setup.recipe
+        steps = recipe.env.settings.num_envs * setup.settings.segment_steps * recipe.learners_per_node
+        # Each observation before and after its step, and about as much again for the rest.
+        each = 64 + 3 * sum(
+            prod(it.shape) * np.dtype(it.dtype).itemsize for it in setup.spaces.fields.values()
+        )
+        if steps * each > psutil.virtual_memory().total:
+            raise UserError(
+                f"segments of {steps:,} steps in all need {steps * each / 1e9:,.0f} GB, more than this "
+                "machine has. Lower it, or env.num_envs.",
+                "algorithm.segment_steps",
+            )
         if (buffer := setup.recipe.buffer) is not None and hasattr(buffer.load(), "check_resources"):
             buffer.load().check_resources(buffer.settings, setup)
 

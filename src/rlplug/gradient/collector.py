@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,21 +70,30 @@ class VectorCollector(BaseCollector):
         for part in (now, after) if "observation" in now else ():
             vectors = part["observation"]
             self._numbers.append(("an observation", vectors.numpy() if vectors.is_cpu else vectors))
-        self._groups = []
+        self._time, self._steps, self._groups = 0, segment_steps, list[_Group]()
         for index, (own, actor) in enumerate(zip(envs, actors, strict=True)):
             rows = slice(index * each, (index + 1) * each)
             results = {key: array[rows] for key, array in self._outcomes.items()}
             self._groups.append(_Group(own, actor, self.batch[rows], results, stored, next_keys))
 
+    def fill(self, is_stopping: Callable[[], bool] = bool) -> bool:
+        """Steps until the segment is full, and says if it is. After a stop, it goes on where it was."""
+        groups, first = self._groups, self._time
+        while self._time < self._steps and not is_stopping():
+            for group in groups:
+                if self._time > first:
+                    group.receive(self._time - 1)
+                group.act(self._time)
+            self._time += 1
+        for group in groups if self._time > first else ():
+            group.receive(self._time - 1)
+        return self._time == self._steps
+
     def collect(self) -> TensorDictBase:
-        steps = self.batch.shape[1]
-        for t in range(steps):
-            for group in self._groups:
-                if t:
-                    group.receive(t - 1)
-                group.act(t)
+        if self._time < self._steps:
+            self.fill()
+        self._time = 0
         for group in self._groups:
-            group.receive(steps - 1)
             group.finish()
         np.logical_or(self._outcomes["terminated"], self._outcomes["truncated"], out=self._outcomes["done"])
         for on_device, on_host in self._uploads:
@@ -100,7 +109,9 @@ class VectorCollector(BaseCollector):
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Starts new episodes from this seed."""
+        self._time = 0
         for group in self._groups:
+            group.ends.clear()
             group.observe(group.env.restart(seed))
             group.actor.arrays["is_init"].fill(True)
             seed += group.env.num_envs
@@ -113,12 +124,28 @@ class VectorCollector(BaseCollector):
             group.env.close()
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        """A seed for new episodes, since simulators are not saved."""
-        with torch.random.fork_rng([]):
-            return OrderedDict(seed=int(torch.randint(2**30, ())))
+        """With the part of a segment that a stop has left."""
+        state: OrderedDict[str, Any] = OrderedDict(groups=[group.state_dict() for group in self._groups])
+        if self._time:
+            outcomes = {key: torch.from_numpy(array) for key, array in self._outcomes.items()}
+            state |= {"time": self._time, "batch": self.batch.exclude("next").to_dict(), "outcomes": outcomes}
+        return state
 
-    def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
-        self.set_seed(state_dict["seed"])
+    def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> bool:
+        """False if the simulators could not be restored, and must be restarted."""
+        if not all(
+            it.load_state_dict(own) for it, own in zip(self._groups, state_dict["groups"], strict=True)
+        ):
+            return False
+        # A segment of another length cannot be continued, and the steps so far would leave a gap.
+        self._time = state_dict.get("time", 0)
+        if self._time and state_dict["batch"]["is_init"].shape[:2] != self.batch.shape:
+            return False
+        for key, saved in state_dict.get("batch", {}).items():
+            self.batch[key].copy_(saved)
+        for key, saved in state_dict.get("outcomes", {}).items():
+            self._outcomes[key][:] = saved.numpy()
+        return True
 
 
 class _Group:
@@ -144,15 +171,15 @@ class _Group:
         inputs = actor.inputs | (actor.host if is_on_host else {})
         self._inputs, self._stored = list(inputs.values()), len(stored)
         self._columns = list(zip(*(rows[key].unbind(1) for key in (*inputs, *stored)), strict=True))
-        self._after = {key: rows["next", key] for key in env.spaces.fields}
-        self._ahead = [rows["next", key] for key in next_keys]
+        self._next_keys, keys = next_keys, [*env.spaces.fields, *next_keys]
+        self._after = {key: rows["next", key] for key in keys}
         # What is next at each step is what was current one step later, or else is current now.
-        keys = [*self._after, *next_keys]
         self._shifted = [rows["next", key][:, :-1] for key in keys] + [
             rows["next", key][:, -1] for key in keys
         ]
-        self._later = [rows[key][:, 1:] for key in keys] + [actor.host[key] for key in self._after]
-        self._ends: list[tuple[Tensor, Any, Tensor]] = []
+        self._later = [rows[key][:, 1:] for key in keys] + [actor.host[key] for key in env.spaces.fields]
+        self.ends: list[tuple[str, Any, Tensor]] = []
+        """Where an episode ended, what is next instead: the key, the place and the value."""
 
     def act(self, t: int) -> None:
         outputs = self._act()
@@ -173,25 +200,42 @@ class _Group:
         arrays["is_init"].fill(False)
         if step.final:
             for index, final in step.final.items():
-                self._ends += [
-                    (self._after[key], (index, t), torch.from_numpy(final[key].copy())) for key in final
-                ]
+                self.ends += [(key, (index, t), torch.from_numpy(final[key].copy())) for key in final]
             if self._look_ahead and (cut := [index for index in step.final if not step.terminated[index]]):
                 for index in cut:
                     for key, array in step.final[index].items():
                         arrays[key][index] = array
-                outputs = zip(self._ahead, self._look_ahead(), strict=False)
-                self._ends += [(ahead, (cut, t), output[cut]) for ahead, output in outputs]
+                outputs = zip(self._next_keys, self._look_ahead(), strict=False)
+                self.ends += [(key, (cut, t), output[cut]) for key, output in outputs]
             arrays["is_init"][list(step.final)] = True
         self.observe(step.observation)
 
     def finish(self) -> None:
-        outputs = self._look_ahead()[: len(self._ahead)] if self._look_ahead else ()
+        outputs = self._look_ahead()[: len(self._next_keys)] if self._look_ahead else ()
         torch._foreach_copy_(self._shifted, [*self._later, *outputs])
-        for column, place, value in self._ends:
-            column[place] = value.to(column.device)
-        self._ends.clear()
+        for key, place, value in self.ends:
+            self._after[key][place] = value.to(self._after[key].device)
+        self.ends.clear()
 
     def observe(self, observation: Arrays) -> None:
         for key, array in observation.items():
             self.actor.arrays[key][...] = array
+
+    def state_dict(self) -> dict[str, Any]:
+        inputs = {key: it.clone() for key, it in (self.actor.inputs | self.actor.host).items()}
+        tally = self.env.tally.state_dict()
+        return {
+            "inputs": inputs,
+            "ends": list(self.ends),
+            "tally": tally,
+            "pickle": self.env.save_simulators(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        if state["pickle"] is None or not self.env.load_simulators(state["pickle"]):
+            return False
+        for key, tensor in (self.actor.inputs | self.actor.host).items():
+            tensor.copy_(state["inputs"][key])
+        self.ends = list(state["ends"])
+        self.env.tally.load_state_dict(state["tally"])
+        return True

@@ -15,6 +15,7 @@ from rlplug.gradient.optimizers import OptimizerState
 from rlplug.gradient.schedule import Schedule
 from rlplug.gradient.update import Update
 from rlplug.learner import Learner, Report
+from rlplug.setup import seed_globally
 
 if TYPE_CHECKING:
     from rlplug.gradient.algorithm import GradientAlgorithm
@@ -38,10 +39,14 @@ class GradientLearner(Learner):
         """The run's step count, with the segment that is being learned from."""
         self.own_steps = 0
         """The steps that this learner has collected."""
+        self.stored_since = 0
+        """The run's step count when the buffer was last empty, from which a warm-up counts."""
         modules = [*algorithm.modules(), *objectives.modules()]
         self._schedules = [module for module in modules if isinstance(module, Schedule)]
         self._normalizers = [module for module in modules if isinstance(module, Normalizer)]
         self._report = Report()
+        # TorchRL's losses keep their settings in buffers, which a checkpoint must not put back.
+        self._scalars = {key: it.clone() for key, it in algorithm.named_buffers() if it.ndim == 0}
         if setup.team.average:  # unlike machines may round the same initialisation differently
             for tensor in [update.weights for update in self.updates] + [
                 it[0] for it in self._learned_buffers()
@@ -58,7 +63,10 @@ class GradientLearner(Learner):
         """The TorchRL `ReplayBuffer` that the recipe names."""
         choice = self.setup.recipe.buffer
         assert choice is not None, "the algorithm's record needs `buffer` among its defaults"
-        return choice.load()(choice.settings, self.setup)
+        buffer = choice.load()(choice.settings, self.setup)
+        if hasattr(buffer, "begin_at"):
+            buffer.begin_at(self.stored_since)
+        return buffer
 
     @cached_property
     def collector(self) -> VectorCollector:
@@ -85,6 +93,8 @@ class GradientLearner(Learner):
         while taken < steps:
             for schedule in self._schedules:
                 schedule.move_to(now + taken * in_lockstep)
+            if not team.all_agree(collector.fill(team.is_stopping)):
+                break
             batch = collector.collect()
             taken += collector.frames_per_batch
             self.own_steps += collector.frames_per_batch
@@ -121,24 +131,68 @@ class GradientLearner(Learner):
         self._refresh()
         return self.algorithm.policy.state_dict()
 
+    def load_agent_state(self, state: dict[str, Any]) -> None:
+        self.algorithm.policy.load_state_dict(state)
+        for update in self.updates:
+            update.state.weights.copy_(update.weights)
+        for name, targets in self.algorithm.loss.named_children():
+            if name.startswith("target_") and name.endswith("_params"):
+                targets.data.update_(getattr(self.algorithm.loss, name.removeprefix("target_")).data)
+
     def state_dict(self) -> dict[str, Any]:
         self._refresh()
+        now, rewards = dict(self.algorithm.named_buffers()), self.algorithm.reward_scale
+        choice, has_buffer = self.setup.recipe.buffer, "buffer" in vars(self)
+        is_saved = getattr(choice and choice.settings, "saved", True)
         return {
             "algorithm": self.algorithm.state_dict(),
+            "constants": [key for key, first in self._scalars.items() if torch.equal(now[key], first)],
             "optimizers": [update.state._asdict() for update in self.updates],
             "collector": self.collector.state_dict(),
+            "buffer": self.buffer.state_dict() if has_buffer and is_saved else None,
+            "lost_buffer": has_buffer and not is_saved,
+            "reward_sums": None if rewards is None else rewards.sums.tolist(),
+            "steps": self.steps,
             "own_steps": self.own_steps,
-            "random": torch.get_rng_state(),
+            "stored_since": self.stored_since,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.algorithm.load_state_dict(state["algorithm"])
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        self._load_learned(state, state["algorithm"])
+        self.steps, self.own_steps, self.stored_since = (
+            state["steps"],
+            state["own_steps"],
+            state["stored_since"],
+        )
+        losses = []
+        if state["buffer"] is not None:
+            self.buffer.load_state_dict(state["buffer"])
+        elif state["lost_buffer"]:
+            self.stored_since = self.steps
+            losses.append("The buffer was not saved, so learning waits until a new one has warmed up.")
+        if self.algorithm.reward_scale is not None:
+            self.algorithm.reward_scale.sums[:] = state["reward_sums"]
+        if not self.collector.load_state_dict(state["collector"]):
+            self.restart_episodes()
+            losses.append(
+                "The episodes under way start anew: the simulator's state cannot be saved, or it is in "
+                "someone else's run and needs --trust."
+            )
+        return losses
+
+    def adopt(self, state: dict[str, Any], now: int) -> None:
+        own = {key: it for key, it in self.algorithm.state_dict().items() if key.endswith("_extra_state")}
+        self._load_learned(state, state["algorithm"] | own)
+        self.own_steps, self.stored_since = state["own_steps"], now
+        self.restart_episodes()
+        seed_globally(self.setup.seed(f"learning after {now}"))
+
+    def _load_learned(self, state: dict[str, Any], algorithm: dict[str, Any]) -> None:
+        constants = {key: self._scalars[key] for key in state.get("constants", ()) if key in algorithm}
+        self.algorithm.load_state_dict(algorithm | constants)
         for update, saved in zip(self.updates, state["optimizers"], strict=True):
             for name, tensor in update.state._asdict().items():
                 tensor.copy_(saved[name])
-        self.collector.load_state_dict(state["collector"])
-        self.own_steps = state["own_steps"]
-        torch.set_rng_state(state["random"])
 
     def share(self, shared: list[Tensor] | None) -> list[Tensor]:
         """Shares the optimisers' state and every saved buffer, such as a target network."""

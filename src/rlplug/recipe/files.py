@@ -7,33 +7,43 @@ from pathlib import Path
 from typing import Any
 
 from rlplug.errors import UserError, suggest
+from rlplug.registry import Registry, installed
 
 MAX_BYTES = 1_000_000
 MAX_EXTENDS = 20
 
 
-def bundled_recipes() -> dict[str, Path]:
-    """The recipes that ship with rlplug, by their name without `.toml`."""
+def bundled_recipes(registry: Registry | None = None) -> dict[str, list[tuple[Path, str]]]:
+    """The recipes that ship with rlplug or a plugin, by their name without `.toml`, with their packages."""
     package = Path(__file__).resolve().parents[1]
-    folder = package / "bundled_recipes"
-    if not folder.is_dir():  # an editable install reads the checkout
-        folder = package.parents[1] / "recipes"
-    paths = sorted(folder.rglob("*.toml"), key=lambda path: (len(path.parts), path))
-    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
+    own = package / "bundled_recipes"
+    if not own.is_dir():  # an editable install reads the checkout
+        own = package.parents[1] / "recipes"
+    recipes: dict[str, list[tuple[Path, str]]] = {}
+    for folder, owner in [(own, "rlplug"), *(registry or installed()).recipe_folders]:
+        for path in sorted(folder.rglob("*.toml"), key=lambda path: (len(path.parts), path)):
+            name = path.relative_to(folder).with_suffix("").as_posix().lower()
+            recipes.setdefault(name, []).append((path, owner))
+    return recipes
 
 
-def locate(name: str, beside: Path = Path()) -> Path:
+def locate(name: str, registry: Registry, beside: Path = Path()) -> Path:
     """The file of this name or, failing that, the bundled recipe."""
     path = beside / Path(name).expanduser()
     for candidate in (path, Path(f"{path}.toml")):
         if candidate.is_file():
             return candidate
-    bundled = bundled_recipes()
+    bundled = bundled_recipes(registry)
     short = Path(name).as_posix().lower().removeprefix("recipes/").removesuffix(".toml")
     if short not in bundled:
         advice = suggest(short, bundled, listed=0)
         raise UserError(f"{name}: no such recipe. {advice} `rlplug recipes` lists the bundled ones.")
-    return bundled[short]
+    paths, packages = zip(*bundled[short], strict=True)
+    if len(paths) > 1:
+        raise UserError(
+            f"{name}: the packages {' and '.join(packages)} each have this recipe. Give its path."
+        )
+    return paths[0]
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
@@ -54,6 +64,7 @@ class Draft:
     source: str
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
+    registry: Registry = field(default_factory=installed)
     env_function: Callable[..., Any] | None = None
 
     def origin(self, key: str) -> str:
@@ -68,7 +79,7 @@ class Draft:
         tables = _lower_keys(_parse(path), str(path))
         if (parent := tables.pop("extends", None)) is not None:
             try:
-                base = locate(str(parent), path.parent)
+                base = locate(str(parent), self.registry, path.parent)
             except UserError as error:
                 raise UserError(f"{path}: extends: {error}") from None
             self.read(base, (*children, path.resolve()))

@@ -44,6 +44,12 @@ class Recipe:
     def choices(self) -> list[Choice]:
         return [table for table in vars(self).values() if isinstance(table, Choice)]
 
+    def named_code(self) -> list[str]:
+        """What running it would import, beyond installed plugins."""
+        changed = {key.lower(): value for key, value in self.evaluation.env.items()}
+        tables = [self.env.settings.model_copy(update=changed), *(it.settings for it in self.choices())]
+        return list(dict.fromkeys(name for table in tables for name in table.named_code()))
+
     def tables(self) -> dict[str, dict[str, Any]]:
         """Every setting as plain data, from which the same recipe can be read."""
         tables = {}

@@ -30,6 +30,13 @@ class RunSettings(Settings):
     """Steps between rows of metrics. Default: `steps` / 200, kept between 100 and 10,000."""
     checkpoint_minutes: PositiveFloat = 5
     """Time between saves of the latest checkpoint."""
+    hang_minutes: PositiveFloat = 30
+    """The run fails if no environment has taken a step for this long."""
+    init_from: str | None = None
+    """The folder of another run, or one of its checkpoints, whose agent this one starts from."""
+
+    def may_change(self, key: str) -> bool:
+        return key not in ("seed", "horizon", "init_from")
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:

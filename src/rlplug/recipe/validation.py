@@ -1,7 +1,7 @@
 """Checks each table of a draft against the settings of the plugin that it names."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from rlplug.errors import UserError, suggest
 from rlplug.recipe.files import Draft, locate, merged
 from rlplug.recipe.model import TABLE_NAMES, Choice, Recipe
 from rlplug.recipe.tables import HOST_TABLES
-from rlplug.registry import Entry, installed
+from rlplug.registry import Entry, PluginSource, installed
 from rlplug.settings import Settings
 
 if TYPE_CHECKING:
@@ -25,18 +25,26 @@ BYTES_PER_PROCESS = 300_000_000  # with torch and TorchRL imported
 
 
 def read_draft(
-    source: RecipeSource, overrides: Mapping[str, Any] | None = None, overrides_name: str = "overrides"
+    source: RecipeSource,
+    overrides: Mapping[str, Any] | None = None,
+    overrides_name: str = "overrides",
+    *,
+    plugins: Iterable[PluginSource] = (),
+    env: Callable[..., Any] | None = None,
 ) -> Draft:
     """A file, a bundled recipe or a mapping of tables, with dotted keys overridden."""
+    registry = installed().including(plugins)
     if isinstance(source, Mapping):
-        draft = Draft("recipe")
+        draft = Draft("recipe", registry=registry)
         draft.merge(source, draft.source)
     else:
-        path = locate(os.fspath(source))
-        draft = Draft(str(path))
+        path = locate(os.fspath(source), registry)
+        draft = Draft(str(path), registry=registry)
         draft.read(path)
     for key, value in (overrides or {}).items():
         draft.override(key, os.fspath(value) if isinstance(value, Path) else value, overrides_name)
+    if env is not None:
+        draft.use_env(env)
     return draft
 
 
@@ -86,7 +94,9 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
             tables[table] = choice(table, _named(draft, table, defaults))
         elif spaces is not None:
             with blame(draft, "network.name"):
-                entry = installed().best(table, lambda it: it.suits(spaces) if it.suits else 0, str(spaces))
+                entry = draft.registry.best(
+                    table, lambda it: it.suits(spaces) if it.suits else 0, str(spaces)
+                )
             tables[table] = choice(table, entry)
         else:
             _check_network_keys(draft)
@@ -121,6 +131,11 @@ def check_processes(recipe: Recipe, draft: Draft) -> None:
         fit = psutil.virtual_memory().total // BYTES_PER_PROCESS
         if recipe.learners_per_node > fit:
             raise UserError(f"{recipe.learners_per_node} workers or ranks are too many: {fit} fit in memory")
+    with blame(draft, "env.num_envs"):
+        env, memory = recipe.env.settings, psutil.virtual_memory().total
+        if (copies := env.num_envs * recipe.learners_per_node) * env.bytes_per_copy() > memory:
+            fit = memory // env.bytes_per_copy()
+            raise UserError(f"{copies:,} copies on this machine are too many: at most {fit:,} fit in memory")
 
 
 def evaluation_env_settings(recipe: Recipe, draft: Draft) -> Any:
@@ -137,9 +152,9 @@ def _named(draft: Draft, table: str, defaults: Mapping[str, Any]) -> Entry:
     name = given.get("name", defaults.get(table, {}).get("name"))
     with blame(draft, f"{table}.name"):
         if name is None:
-            names = (entry.plugin.name for entry in installed().of_kind(kind))
+            names = (entry.plugin.name for entry in draft.registry.of_kind(kind))
             raise UserError(f"missing. {suggest('', names, listed=40)}")
-        return installed().find(kind, str(name))
+        return draft.registry.find(kind, str(name))
 
 
 def _environment(draft: Draft) -> Entry:
@@ -149,12 +164,12 @@ def _environment(draft: Draft) -> Entry:
     with blame(draft, "env.id"):
         if not isinstance(env_id := table.get("id"), str):
             raise UserError("should be the id of an environment, in quotes, under [env]")
-        return installed().best("environment", lambda plugin: plugin.suits(env_id), repr(env_id))
+        return draft.registry.best("environment", lambda plugin: plugin.suits(env_id), repr(env_id))
 
 
 def _check_network_keys(draft: Draft) -> None:
     """Finds a misspelt key before the environment, which decides the network, is built."""
-    known = {key for entry in installed().of_kind("network") for key in entry.plugin.settings.model_fields}
+    known = {key for entry in draft.registry.of_kind("network") for key in entry.plugin.settings.model_fields}
     for key in draft.tables.get("network", {}).keys() - known:
         with blame(draft, f"network.{key}"):
             raise UserError(f"unknown key. {suggest(key, known)}")

@@ -2,13 +2,14 @@
 
 import csv
 import io
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from rlplug.run_folder import replacing
+from rlplug.run_folder import write_text
 
 FIRST_COLUMNS = ["steps", "seconds", "updates", "episodes", "episode_return", "episode_length", "eval_return"]
 
@@ -19,10 +20,17 @@ class MetricsCSV(Logger):
     name = "metrics"
     version = 0
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, steps: int) -> None:
+        """Keeps the whole rows up to `steps`, which is where a resumed run goes on."""
         super().__init__()
-        self.path, self.columns = path, FIRST_COLUMNS
-        self._rewrite([])
+        text = path.read_text(encoding="utf-8-sig") if steps and path.exists() else ""
+        rows = csv.DictReader(text[: text.rfind("\n") + 1].splitlines())
+        self.path, self.columns = path, list(rows.fieldnames or FIRST_COLUMNS)
+        self._rewrite([row for row in rows if float(row["steps"]) <= steps])
+
+    def save(self) -> None:
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if new := [name for name in metrics if name not in self.columns]:
@@ -41,5 +49,4 @@ class MetricsCSV(Logger):
         writer = csv.DictWriter(text, self.columns, lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-        with replacing(self.path) as file:
-            file.write(text.getvalue().encode())
+        write_text(self.path, text.getvalue())

@@ -4,39 +4,53 @@ import math
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 
+from rlplug import learner_state
+from rlplug.console import notice
 from rlplug.errors import TrainingError
-from rlplug.learner import Report, Runner, Team
+from rlplug.job import Job, read_agent_state
+from rlplug.learner import Learner, Report, Runner, Team
+from rlplug.run_folder import checkpoint_path
 from rlplug.saved import pack_agent
-from rlplug.setup import Setup
+from rlplug.watchdog import Watchdog
 
 CHUNK_SECONDS = 0.25  # long enough to hide Lightning's overhead, short enough to answer a signal
+SLOW_CHUNK_SECONDS = 1
 
 
 class Training(LightningModule):
     """The counters here are equal on all ranks, so callbacks that go by them act in step.
 
-    Where a chunk ends never changes what is learned, so chunks can be sized by the clock.
+    Where a chunk ends never changes what is learned, so chunks can be sized by the clock. A resumed run
+    begins with an empty chunk, after which the callbacks do what a stop had kept them from.
     """
 
-    def __init__(self, setup: Setup, runner: Runner) -> None:
+    def __init__(self, job: Job, runner: Runner, watchdog: Watchdog) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.run_setup, self.recipe, self.runner = setup, setup.recipe, runner
+        self.job, self.recipe, self.runner, self.watchdog = job, job.setup.recipe, runner, watchdog
+        self.folder: Path | None = None
+        """None until the learners are built, so that bad input leaves nothing behind."""
+        self.parts: set[str] = set()
+        """The files of the checkpoint that the run resumed from."""
         self.steps = self.previous_steps = self.updates = 0
         self.seconds = 0.0
         self.report = Report()
         """What happened in the last chunk."""
         self.eval_return: float | None = None
         """The mean return of an evaluation that followed the last chunk."""
+        self.owes_evaluation = False
         self.signal = 0
         """The signal that some rank had received by the end of the last chunk."""
         self.own_signal = 0
-        self._chunk_steps = 1
+        self.is_resuming = job.resumes is not None
+        self._chunk_steps, self._is_slow = 1, True
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Lightning counts optimiser steps in `global_step`. This one moves nothing, and counts chunks.
@@ -48,11 +62,17 @@ class Training(LightningModule):
     def setup(self, stage: str) -> None:
         trainer = self.trainer
         average = self._average if trainer.world_size > 1 else None
-        rank = Team(trainer.global_rank, trainer.world_size, str(trainer.strategy.root_device), average)
-        self.runner.start(self.run_setup.make_learner, rank)
+        device = str(trainer.strategy.root_device)
+        rank = Team(
+            trainer.global_rank, trainer.world_size, device, average, self._is_stopping, self._all_agree
+        )
+        self.runner.start(self.job.setup.make_learner, rank)
+        self._learners = len(self.runner.visit(lambda *_: None))
+        if self.recipe.run.init_from is not None and not self.is_resuming:
+            self.runner.visit(partial(_start_from, self.recipe.run.init_from))
 
     def on_train_start(self) -> None:
-        self._began = time.perf_counter()
+        self._began = time.perf_counter() - self.seconds
 
     def training_step(self, chunk: int) -> None:
         run = self.recipe.run
@@ -60,7 +80,12 @@ class Training(LightningModule):
         ends = [(self.steps // period + 1) * period for period in periods]
         until = min(*ends, self.steps + self._chunk_steps, run.steps or sys.maxsize)
         began = time.perf_counter()
-        steps, report = self.runner.advance(self.steps, until)
+        if self.is_resuming:
+            steps, report = self.steps, Report(finished=self.report.finished)
+        else:
+            steps, report = self.runner.advance(self.steps, until)
+            self.watchdog.is_starting &= not report.updates and self.seconds < 60
+        self.watchdog.feed()
         now = time.perf_counter()
         shares = self._gather((report, self.own_signal, now - began, now - self._began))
         reports, signals, durations, clocks = zip(*shares, strict=True)
@@ -68,7 +93,10 @@ class Training(LightningModule):
         self.previous_steps, self.steps, self.seconds = self.steps, steps, clocks[0]
         self.report, self.signal, self.eval_return = Report.combine(reports), max(signals), None
         self.updates += self.report.updates
-        self._chunk_steps = math.ceil((steps - self.previous_steps) * CHUNK_SECONDS / durations[0]) or 1
+        self._chunk_steps = (
+            math.ceil((steps - self.previous_steps) * CHUNK_SECONDS / (durations[0] + 1e-9)) or 1
+        )
+        self._is_slow = self.is_resuming or durations[0] > SLOW_CHUNK_SECONDS
         self.optimizers().step()  # type: ignore[union-attr]
         for name, (total, _) in self.report.metrics.items():
             if not math.isfinite(total):
@@ -83,16 +111,71 @@ class Training(LightningModule):
             or self.seconds >= 60 * (run.minutes or math.inf)
         )
 
+    def on_train_batch_end(self, *_: Any) -> None:
+        """Lightning calls this after the callbacks."""
+        self.is_resuming = False
+
     def has_crossed(self, period: int | None) -> bool:
         """Whether the last chunk reached a multiple of `period`."""
         return bool(period and self.steps // period > self.previous_steps // period)
 
+    def checkpoint(self, name: str) -> Path:
+        assert self.folder is not None
+        return checkpoint_path(self.folder, name)
+
     def packed_agent(self) -> dict[str, Any]:
-        return pack_agent(self.run_setup, self.runner.learner.agent_state(), self.steps)
+        return pack_agent(self.job, self.runner.learner.agent_state(), self.steps)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        learner = self.runner.learner.state_dict()
-        checkpoint.update(self.packed_agent(), learner=learner, updates=self.updates, seconds=self.seconds)
+        folder, first = self.folder, self.trainer.global_rank * self._learners
+        assert folder is not None
+        own = self.runner.visit(lambda learner, index: learner_state.save(learner, folder, first + index))
+        shares = [own] * self.trainer.world_size
+        if len(shares) > 1:
+            torch.distributed.gather_object(own, shares if self.trainer.is_global_zero else None)
+        if self.trainer.is_global_zero:
+            learners = [learner_state.unpack(saved) for share in shares for saved in share]
+            checkpoint.update(self.packed_agent(), learner=learners[0]["state"], learners=learners)
+            checkpoint.update(updates=self.updates, seconds=self.seconds, finished=self.report.finished)
+            checkpoint.update(owes_evaluation=self.owes_evaluation)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        past, first = self.job.resumes, self.trainer.global_rank * self._learners
+        assert past is not None
+        self.steps, self.updates, self.seconds = (checkpoint[key] for key in ("steps", "updates", "seconds"))
+        self.parts = learner_state.used_parts(checkpoint)
+        self.report.finished = checkpoint.get("finished", False)
+        self.owes_evaluation = checkpoint.get("owes_evaluation", False)
+        before, now = len(checkpoint.get("learners", ())), self.trainer.world_size * self._learners
+        restore = learner_state.Restore(past.folder, past.is_trusted, is_whole=before == now)
+        own = self.runner.visit(lambda learner, index: restore(learner, first + index))
+        notes = [note for rank in self._gather(own) for learner in rank for note in learner]
+        if before != now:
+            cause = (
+                f"The run had {before} workers or ranks, and now has {now}"
+                if before
+                else "Format 1 saved no more"
+            )
+            notes.append(
+                f"{cause}: the agent and its optimisers go on, and episodes and any buffer start anew."
+            )
+        run = self.recipe.run
+        has_fallen = getattr(self.recipe.algorithm.settings, "lr_schedule", None) == "linear"
+        if has_fallen and run.horizon and (run.steps or math.inf) > run.horizon:
+            notes.append(
+                f"The learning rate is 0 from step {run.horizon:,} on. To learn beyond it, set "
+                'algorithm.lr_schedule = "constant" and a small algorithm.lr.'
+            )
+        for note in dict.fromkeys(notes) if self.trainer.is_global_zero else ():
+            notice(note)
+
+    def _is_stopping(self) -> bool:
+        self.watchdog.feed()
+        # Ranks that may stop in mid-chunk have to agree after each segment, which only slow ones can afford.
+        return bool(self.own_signal) and (self._is_slow or self.trainer.world_size == 1)
+
+    def _all_agree(self, is_ready: bool) -> bool:
+        return all(self._gather(is_ready)) if self._is_slow else is_ready
 
     def _average(self, tensor: torch.Tensor) -> None:
         torch.distributed.all_reduce(tensor)
@@ -103,3 +186,7 @@ class Training(LightningModule):
         if len(shares) > 1:
             torch.distributed.all_gather_object(shares, share)
         return shares
+
+
+def _start_from(init_from: str, learner: Learner, index: int) -> None:
+    learner.load_agent_state(read_agent_state(init_from))

@@ -25,13 +25,16 @@ class ProgressDisplay(ChunkCallback):
         self._bar = Progress(*columns, console=console, expand=True, auto_refresh=False)
         self._task = self._bar.add_task("starting", total=1)
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._marks: deque[tuple[float, int]] = deque([(0.0, 0)], maxlen=20)
+        self._marks: deque[tuple[float, int]] = deque(maxlen=20)
         self._eval_return: float | None = None
         self._printed_at = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._marks.append((pl_module.seconds, pl_module.steps))
+        self._printed_at = pl_module.seconds
         if trainer.is_global_zero:
-            print(f"Training {pl_module.recipe.describe()}", flush=True)
+            where = f", from step {pl_module.steps:,}" if pl_module.is_resuming else ""
+            print(f"Training {pl_module.recipe.describe()}{where}", flush=True)
             if self._is_live:
                 self._bar.start()
 

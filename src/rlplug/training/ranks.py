@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import cloudpickle
 import torch
-from lightning.fabric.plugins.environments import (
+from lightning.pytorch.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
     SLURMEnvironment,
@@ -23,6 +23,7 @@ from rlplug.console import quiet_libraries
 from rlplug.errors import Stopped
 from rlplug.job import Job
 from rlplug.machine import main_module
+from rlplug.watchdog import Watchdog
 
 HANDOVER = "RLPLUG_RANK_JOB"
 
@@ -77,7 +78,7 @@ def main() -> None:
     choice = job.setup.recipe.runner
     # Rank 0 reports a stop, and Lightning would kill rank 0 if this one failed.
     with suppress(Stopped), quiet_libraries(), closing(choice.load()(choice.settings)) as runner:
-        train(job, runner, None, quiet=True)
+        train(job, runner, Watchdog(job.setup.recipe.run.hang_minutes), None, quiet=True)
 
 
 if __name__ == "__main__":

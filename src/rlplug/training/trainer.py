@@ -2,7 +2,9 @@
 
 import logging
 import platform
-from contextlib import ExitStack, closing
+import shlex
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,57 +17,73 @@ from rlplug.errors import Stopped
 from rlplug.evaluation import Evaluator
 from rlplug.job import Job
 from rlplug.learner import Runner
-from rlplug.run_folder import write_summary
-from rlplug.saved import SavedAgent
-from rlplug.training.callbacks import (
-    Evaluation,
-    Folder,
-    LatestCheckpoint,
-    Metrics,
-    Signals,
-    StreamingCheckpointIO,
-)
+from rlplug.run_folder import FORMAT_VERSION, checkpoint_path, find_checkpoint, read_checkpoint, write_summary
+from rlplug.training.callbacks import Signals
+from rlplug.training.metrics import Metrics
 from rlplug.training.module import Training
 from rlplug.training.progress import ProgressDisplay, learning_curve
 from rlplug.training.ranks import OwnReductionDDP, cluster
+from rlplug.training.saving import Folder, LatestCheckpoint, StreamingCheckpointIO
+from rlplug.training.scoring import Evaluation
+from rlplug.watchdog import Watchdog
 
 LIBRARIES = ("rlplug", "torch", "torchrl", "tensordict", "lightning", "gymnasium", "numpy")
 
 
-def train(job: Job, runner: Runner, out: Path | None, quiet: bool) -> Run | None:
+def train(
+    job: Job, runner: Runner, watchdog: Watchdog, out: Path | None, quiet: bool, starts_over: bool = False
+) -> Run | None:
     """Gives None on every rank but the first."""
-    training, folder = Training(job.setup, runner), Folder(out)
+    training = Training(job, runner, watchdog)
+    watchdog.last_words = partial(_record_end, training)
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         evaluator = stack.enter_context(
             closing(Evaluator(job.evaluation_source, job.setup.recipe.evaluation))
         )
-        evaluation = Evaluation(evaluator, job.agent, folder)
-        try:
-            _fit(job, training, [evaluation, folder, Metrics(), LatestCheckpoint(folder)], quiet)
+        signals = stack.enter_context(closing(Signals(training)))
+        callbacks = [signals, Folder(out, starts_over, stack), Evaluation(evaluator, job.agent)]
+
+        def poll() -> None:
+            watchdog.feed()
             if signal := training.signal or training.own_signal:
                 raise Stopped(signal)
-            if folder.path is None:
+
+        try:
+            _fit(job, training, [*callbacks, Metrics(), LatestCheckpoint()], quiet)
+            poll()
+            if not training.trainer.is_global_zero:
                 return None
-            saved = SavedAgent(folder.path, "best")
-            score = evaluator.score(saved.agent, job.setup.seed("final evaluation"))
+            assert training.folder is not None and job.agent is not None
+            best = read_checkpoint(find_checkpoint(training.folder, None))
+            job.agent.load_state_dict(best["agent"])
+            score = evaluator.score(job.agent, job.setup.seed("final evaluation"), poll)
         except BaseException as error:
-            if folder.path is not None:
-                failed = isinstance(error, Exception)
-                outcome: dict[str, Any] = {"error": f"{type(error).__name__}: {error}"} if failed else {}
-                write_summary(folder.path, _summary(training, "failed" if failed else "stopped", outcome))
-                error.add_note(f"Run folder: {folder.path}")
+            _record_end(training, error)
             raise
-    outcome = {f"eval_{key}": value for key, value in score.to_json().items()} | {"best_steps": saved.steps}
-    run = Run(folder.path, _summary(training, "finished", outcome), saved.agent)
-    write_summary(run.path, run.summary)
-    saved.agent.reset()
+        outcome = {f"eval_{key}": it for key, it in score.to_json().items()} | {"best_steps": best["steps"]}
+        run = Run(training.folder, _summary(training, "finished", outcome), job.agent)
+        write_summary(run.path, run.summary)
     if not quiet:
         print(f"\n{learning_curve(run.metrics)}\n")
         print(f"Trained for {training.steps:,} steps in {training.seconds:,.1f} s.", end=" ")
-        print(f"The best agent is from step {saved.steps:,}.")
+        print(f"The best agent is from step {best['steps']:,}.")
         print(f"Evaluated return: {score}\nRun folder: {run.path}", flush=True)
     return run
+
+
+def _record_end(training: Training, error: BaseException) -> None:
+    folder, has_failed = training.folder, isinstance(error, Exception)
+    if folder is None or not training.trainer.is_global_zero:
+        return
+    outcome = {"error": f"{type(error).__name__}: {error}"} if has_failed else {}
+    with suppress(OSError):  # a full disk must not hide the error itself
+        write_summary(folder, _summary(training, "failed" if has_failed else "stopped", outcome))
+    error.add_note(
+        f"The run {'failed after' if has_failed else 'is at'} step {training.steps:,}. Run folder: {folder}"
+    )
+    if training.checkpoint("latest").exists():
+        error.add_note(f"To go on from its last checkpoint: rlplug resume {shlex.quote(str(folder))}")
 
 
 def _fit(job: Job, training: Training, callbacks: list[Callback], quiet: bool) -> None:
@@ -78,7 +96,6 @@ def _fit(job: Job, training: Training, callbacks: list[Callback], quiet: bool) -
         if settings.ranks > 1 or settings.strategy == "ddp":
             strategy = OwnReductionDDP()
             stack.enter_context(strategy.launching(job))
-        callbacks = [stack.enter_context(closing(Signals(training))), *callbacks]
         if not quiet:
             callbacks = [*callbacks, stack.enter_context(closing(ProgressDisplay()))]
         trainer = Trainer(
@@ -94,7 +111,9 @@ def _fit(job: Job, training: Training, callbacks: list[Callback], quiet: bool) -
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        trainer.fit(training)
+        trainer.fit(
+            training, ckpt_path=job.resumes and checkpoint_path(job.resumes.folder.resolve(), "latest")
+        )
 
 
 def _summary(training: Training, status: str, outcome: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +125,7 @@ def _summary(training: Training, status: str, outcome: dict[str, Any]) -> dict[s
         versions[choice.entry.package] = choice.entry.version
         versions |= {name: version(name) for name in plugin.libraries}
     return {
+        "format_version": FORMAT_VERSION,
         "status": status,
         "steps": training.steps,
         "updates": training.updates,
@@ -113,6 +133,7 @@ def _summary(training: Training, status: str, outcome: dict[str, Any]) -> dict[s
         "steps_per_second": training.steps / training.seconds if training.seconds else 0.0,
         "eval_return_mean": None,
         **outcome,
+        "changes": training.job.history["changes"],
         "plugins": plugins,
         "versions": versions | {name: version(name) for name in LIBRARIES},
     }

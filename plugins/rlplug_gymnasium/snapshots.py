@@ -1,0 +1,49 @@
+"""Pickles environments, and notices when a pickle has silently dropped some of their state."""
+
+import pickle
+import random
+import sys
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium.utils import EzPickle
+
+MAX_BYTES = 200_000_000
+
+
+def take(envs: list[Any]) -> bytes | None:
+    if isinstance(envs[0].unwrapped, EzPickle):  # as Box2D and MuJoCo, which keep only their arguments
+        return None
+    try:
+        if len(cloudpickle.dumps(envs[0])) * len(envs) > MAX_BYTES:
+            return None
+        return cloudpickle.dumps((envs, list(map(_plain_state, envs))))
+    except Exception:
+        return None
+
+
+def restore(saved: Any) -> list[Any]:
+    envs, expected = pickle.loads(saved)
+    if list(map(_plain_state, envs)) != expected:
+        raise ValueError("The pickle has dropped state")
+    return envs
+
+
+def _plain_state(env: Any) -> list[dict[str, Any]]:
+    """The numbers, arrays and generators that an environment and its wrappers hold."""
+    own = {}
+    for key, value in vars(env).items():
+        if isinstance(value, np.random.Generator):
+            own[key] = repr(value.bit_generator.state).encode()
+        elif isinstance(value, int | float | np.generic | np.ndarray) and np.asarray(value).dtype != object:
+            own[key] = np.asarray(value).tobytes()
+    return [own, *(_plain_state(env.env) if env is not env.unwrapped else [])]
+
+
+def seed_globally(seed: int) -> None:
+    """For environments that draw from the global generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)

@@ -1,0 +1,84 @@
+"""From a run folder, and what the user now asks for, to the job that continues it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlplug.errors import UserError
+from rlplug.job import Job, prepare
+from rlplug.recipe.files import Draft
+from rlplug.recipe.model import Choice, Recipe
+from rlplug.recipe.validation import validate
+from rlplug.saved import SavedRun
+from rlplug.trust import refuse
+
+
+def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: bool) -> Job:
+    """`asked` holds changes or, with `is_whole_recipe`, the recipe of a command that is being repeated."""
+    saved = SavedRun(folder, "latest", asked, trust)
+    before, draft = saved.recipe(), saved.draft
+    vouched = validate(asked).named_code() if is_whole_recipe else []
+    if asked.env_function is not None:
+        vouched.append(before.env.settings.id)
+    if not saved.is_trusted:
+        refuse(folder, (name for name in before.named_code() if name not in vouched))
+
+    given = {f"{table}.{key}" for table, keys in asked.tables.items() for key in keys}
+    if is_whole_recipe:
+        for key in set(saved.contents.get("given", ())) - given:
+            draft.override(key, None, asked.source)
+    for key, origin in asked.origins.items():
+        table, _, name = key.partition(".")
+        value = asked.tables[table].get(name)
+        # What "auto" became is settled, as is the name of a function, which a notebook may have changed.
+        is_settled = (is_whole_recipe and str(value).lower() == "auto") or origin == "env"
+        if (
+            name == "name"
+            and table != "runner"
+            and str(value).lower() != saved.draft.tables.get(table, {}).get(name, "").lower()
+        ):
+            raise UserError(f"{origin}: {key}: {folder} holds another run, and this cannot change in it.")
+        if name == "name" and table == "runner" and str(value).lower() != before.runner.name:
+            draft.tables[table] = {}  # the old runner's keys mean nothing to the new one
+        if name and not is_settled and (value is not None or not is_whole_recipe):
+            draft.override(key, value, origin)
+    draft.env_function = asked.env_function
+    _refuse_fixed(before, validate(draft, saved.spaces), draft)
+
+    job = prepare(draft, is_resumed=True)
+    try:
+        assert job.agent is not None
+        job.agent.load_state_dict(saved.contents["agent"])
+    except (RuntimeError, ValueError, KeyError) as error:
+        job.close()
+        raise UserError(
+            f"The agent of {folder} does not fit the changed settings or spaces: {error}"
+        ) from error
+    changes = [
+        {"steps": saved.steps, "key": key, "old": old, "new": new}
+        for key, old, new in _differences(before, job.setup.recipe)
+    ]
+    history = job.history | {
+        "given": sorted(given) if is_whole_recipe else saved.contents.get("given", []),
+        "changes": saved.contents.get("changes", []) + changes,
+    }
+    return replace(job, history=history, resumes=Job.Past(folder, saved.is_trusted, bool(changes)))
+
+
+def _differences(before: Recipe, after: Recipe) -> list[tuple[str, Any, Any]]:
+    old, new = (
+        {f"{table}.{key}": value for table, keys in recipe.tables().items() for key, value in keys.items()}
+        for recipe in (before, after)
+    )
+    return [(key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)]
+
+
+def _refuse_fixed(before: Recipe, after: Recipe, draft: Draft) -> None:
+    for key, old, new in _differences(before, after):
+        table, name = key.split(".")
+        owner = getattr(after, table)
+        if not (owner.settings if isinstance(owner, Choice) else owner).may_change(name):
+            raise UserError(
+                f"{draft.origin(key)}: {key}: cannot change from {old!r} to {new!r} within a run. "
+                "A new run can start from this one's agent, with run.init_from."
+            )
