@@ -89,4 +89,5 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
             implementation=f"rlplug_actor_critic.{implementation}",
             actions=("discrete", "multi-discrete", "continuous"),
             defaults={"env": {"num_envs": 8}, "network": {}, "runner": {"name": runner}},
+            trial={"algorithm.lr": 0.003, "algorithm.segment_steps": 16},
         )

@@ -62,6 +62,7 @@ def rlplug_environments() -> Iterator[EnvironmentPlugin]:
         implementation="rlplug_atari.environment:AtariSource",
         libraries=("ale-py",),
         suits=_is_atari,
+        trial={"env.id": "ALE/Breakout-v5", "env.max_frames": 400},
         defaults={
             # A greedy agent can wait for ever in games that need FIRE after each life.
             "evaluation": {"period": 250_000, "deterministic": False},

@@ -29,8 +29,9 @@ class ReplayAlgorithm(GradientAlgorithm):
         period = settings.steps_per_update
         for _ in range(int(learner.own_steps // period - (learner.own_steps - batch.numel()) // period)):
             sample = buffer.sample(settings.batch_size)
-            buffer.update_priority(sample["index"], self.learn_from(sample, learner))
+            if (priorities := self.learn_from(sample, learner)) is not None:
+                buffer.update_priority(sample["index"], priorities)
 
-    def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> Tensor:
-        """Gives each transition's priority. By default it is one update, whose loss has "priority"."""
-        return learner.update(sample)["priority"]
+    def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> Tensor | None:
+        """May give each transition's priority. By default it is one update, whose loss may have "priority"."""
+        return learner.update(sample).get("priority")

@@ -65,4 +65,15 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
                 "buffer": {"name": "uniform"},
                 "runner": {"name": "sync"},
             },
+            trial={
+                "algorithm": {"learning_starts": 200, "batch_size": 64, "steps_per_update": 2, "lr": 0.003},
+                "algorithm.target_rate": 0.05,
+                "network.hidden": [32, 32],
+                # The known answers are values without an entropy bonus.
+                **(
+                    {"algorithm.temperature": 0.01, "algorithm.learn_temperature": False}
+                    if name == "sac"
+                    else {}
+                ),
+            },
         )

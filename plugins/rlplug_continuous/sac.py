@@ -77,7 +77,7 @@ class Sac(ReplayAlgorithm):
         self.policy = Policy(setup, self.loss)
         self._targets = Follower(self.loss, "qvalue_network")
 
-    def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> Tensor:
+    def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> Tensor | None:
         priorities = super().learn_from(sample, learner)
         self._targets.step(self.settings.target_rate)
         return priorities

@@ -60,7 +60,7 @@ class Td3(ReplayAlgorithm):
             Objective(self.setup, self.loss.actor_network.parameters(), loss=self.loss.of_actor),
         ]
 
-    def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> Tensor:
+    def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> Tensor | None:
         priorities = super().learn_from(sample, learner)
         self._updates += 1
         if self._updates % self.settings.policy_delay == 0:

@@ -142,4 +142,8 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
             implementation="rlplug_dqn.algorithm:Dqn",
             actions=("discrete", "multi-discrete"),
             defaults={"network": {"activation": "relu"}, **defaults},
+            trial={
+                "algorithm": {"learning_starts": 100, "target_period": 100, "value_min": -5, "value_max": 5},
+                "algorithm.lr": 0.003,
+            },
         )

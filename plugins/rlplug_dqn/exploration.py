@@ -1,11 +1,10 @@
-import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
 
 from rlplug import Schedule
-from rlplug.kit import Categorical, JointActions, mask_scores
+from rlplug.kit import Categorical, JointActions, sometimes_random
 from rlplug_dqn import DqnSettings
 from rlplug_dqn.pop_art import PopArt
 
@@ -43,6 +42,4 @@ class Explorer(TensorDictModuleBase):
             return Categorical(values / self.level.value).sample()
         epsilon = self.level.value if self.training else self.settings.evaluation_epsilon
         allowed = self.joint.mask(data.get("action_mask", None))
-        any_action = mask_scores(torch.rand_like(values), allowed).argmax(-1)
-        explores = torch.rand(any_action.shape, device=values.device) < epsilon
-        return torch.where(explores, any_action, data["action"])
+        return sometimes_random(data["action"], values, allowed, epsilon)

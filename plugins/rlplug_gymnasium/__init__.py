@@ -66,4 +66,5 @@ def rlplug_environments() -> Iterator[EnvironmentPlugin]:
         settings=GymnasiumSettings,
         implementation="rlplug_gymnasium.environment:GymnasiumSource",
         suits=_any_id,
+        trial={"env.id": "CartPole-v1"},
     )

@@ -26,4 +26,5 @@ def rlplug_runners() -> Iterator[RunnerPlugin]:
         summary="Worker processes that update shared parameters without locks",
         settings=HogwildSettings,
         implementation="rlplug_runners.hogwild:HogwildRunner",
+        trial={"runner.workers": 2},
     )

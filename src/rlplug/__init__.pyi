@@ -25,6 +25,7 @@ from .learner import Learner as Learner
 from .learner import Report as Report
 from .learner import Runner as Runner
 from .learner import Team as Team
+from .listings import plugin_names as plugin_names
 from .machine import follow_parent as follow_parent
 from .machine import main_module as main_module
 from .machine import usable_cores as usable_cores

@@ -50,6 +50,21 @@ def unpack(saved: bytes) -> dict[str, Any]:
     return torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
 
 
+def restore(learner: Learner, saved: dict[str, Any], folder: Path, is_trusted: bool) -> list[str]:
+    """Returns a sentence about each thing that could not be restored."""
+
+    def fetch(key: str, name: str) -> Any:
+        path = folder / PARTS / Path(name).name
+        if key != "pickle":
+            return torch.from_numpy(np.load(path, mmap_mode="c", allow_pickle=False))
+        content = path.read_bytes() if path.is_file() else None
+        return content if content and (is_trusted or name == f"simulator-{sign(content)}.pickle") else None
+
+    losses = learner.load_state_dict(_map_parts(saved["state"], fetch))
+    set_random_state(saved["random"])
+    return losses or []
+
+
 @dataclass(frozen=True)
 class Restore:
     """Gives each learner its own state back or, with more or fewer now, what the first had learned."""
@@ -59,30 +74,17 @@ class Restore:
     is_whole: bool
 
     def __call__(self, learner: Learner, index: int) -> list[str]:
-        """Returns what could not be restored."""
         checkpoint = read_checkpoint(checkpoint_path(self.folder, "latest"))
         try:
             if not self.is_whole:
                 learner.adopt(_map_parts(checkpoint["learner"], lambda *_: None), checkpoint["steps"])
                 return []
-            own = checkpoint["learners"][index]
-            losses = learner.load_state_dict(_map_parts(own["state"], self._fetch))
-            set_random_state(own["random"])
+            return restore(learner, checkpoint["learners"][index], self.folder, self.is_trusted)
         except (RuntimeError, LookupError, ValueError, TypeError, OSError, EOFError) as error:
             raise UserError(
                 f"{self.folder} cannot go on from its checkpoint, which is damaged or does not fit the "
                 f"changed settings: {type(error).__name__}: {error}"
             ) from error
-        return losses or []
-
-    def _fetch(self, key: str, name: str) -> Any:
-        path = self.folder / PARTS / Path(name).name
-        if key != "pickle":
-            return torch.from_numpy(np.load(path, mmap_mode="c", allow_pickle=False))
-        content = path.read_bytes() if path.is_file() else None
-        return (
-            content if content and (self.is_trusted or name == f"simulator-{sign(content)}.pickle") else None
-        )
 
 
 def used_parts(checkpoint: dict[str, Any]) -> set[str]:

@@ -113,3 +113,8 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
         start = "".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
         lines.append(start + f"\n{' ' * len(start)}".join(textwrap.wrap(last, room)))
     return "\n".join(lines)
+
+
+def plugin_names() -> set[str]:
+    """The names that installed plugins and recipes have taken."""
+    return {entry.plugin.name.lower() for entry in installed().entries} | set(bundled_recipes())

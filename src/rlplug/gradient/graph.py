@@ -47,8 +47,10 @@ def derive(
             script = _script(graph)
         except RuntimeError as error:
             raise TrainingError(f'Tracing failed: {error}\nrun.compile = "off" does without it.') from error
-        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            script(*inputs)  # fixes a plan without fusion, so that results equal plain PyTorch's
+        # TorchScript profiles its first call and then rewrites the graph, which can round differently.
+        # That must be over before the graph is used, or a resumed run would differ from an unbroken one.
+        for _ in range(2):
+            script(*inputs)
 
     def run(inputs: list[Tensor]) -> Sequence[Tensor]:
         # The graph holds its own backward pass, so autograd's bookkeeping on each operation is waste.

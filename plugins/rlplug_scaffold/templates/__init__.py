@@ -1,0 +1,1 @@
+"""Packages that `rlplug new` copies, with the new name in place of each spelling of "new name"."""

@@ -1,0 +1,47 @@
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl.objectives import LossModule
+
+from rlplug import GradientAlgorithm, GradientLearner, Schedule, Setup, Trunk, UserError
+from rlplug.kit import EpsilonGreedy, advantages
+
+
+class Regression(LossModule):
+    """Fits the value of each action taken to its "target"."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        taken = self.network(batch.copy())["action_value"].gather(-1, batch["action"][:, None])
+        return TensorDict(loss=(taken - batch["target"]).square().mean() / 2, value=taken.mean())
+
+
+class Pqn(GradientAlgorithm):
+    traceable = True
+    next_keys = ("state_value",)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        trunk, settings = Trunk(setup), self.settings
+        if trunk.lstm is not None:
+            raise UserError("pqn shuffles single steps, which cannot train an LSTM", "network.lstm")
+        head = nn.Linear(trunk.size, setup.spaces.action_counts[0])
+        network = TensorDictSequential(trunk, TensorDictModule(head, [trunk.name], ["action_value"]))
+        epsilon = Schedule(1, settings.epsilon_end, settings.exploration_steps)
+        self.policy = TensorDictSequential(network, EpsilonGreedy(epsilon))
+        self.loss = Regression(network)
+
+    def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
+        settings, values, after = self.settings, batch["state_value"], batch["next"].copy()
+        if self.reward_scale is not None:
+            after["reward"] = self.reward_scale(after["reward"])
+        # With the largest Q as a state's value, its lambda-return is Peng's Q(lambda).
+        targets = values + advantages(values, after, settings.gamma, settings.q_lambda)
+        steps = batch.select(*self.setup.spaces.observations, "action").set("target", targets).reshape(-1)
+        for _ in range(settings.epochs):
+            for rows in torch.randperm(len(steps)).chunk(settings.minibatches):
+                learner.update(steps[rows])

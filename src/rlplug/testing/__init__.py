@@ -1,0 +1,20 @@
+"""The conformance kit: one call for each kind of plugin, which raises `NonConforming` with what is wrong.
+
+Each takes the name of an installed plugin or its record, dotted `overrides`, and further `plugins`.
+"""
+
+from rlplug.testing.algorithms import check_algorithm
+from rlplug.testing.buffers import check_buffer
+from rlplug.testing.environments import check_environment
+from rlplug.testing.networks import check_network
+from rlplug.testing.runners import check_runner
+from rlplug.testing.trial import NonConforming
+
+__all__ = [
+    "NonConforming",
+    "check_algorithm",
+    "check_buffer",
+    "check_environment",
+    "check_network",
+    "check_runner",
+]

@@ -1,0 +1,105 @@
+"""Does an algorithm learn known answers, trace faithfully and resume exactly?"""
+
+from collections.abc import Iterable
+from contextlib import closing
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from rlplug.job import Job, prepare
+from rlplug.learner import Learner, Team
+from rlplug.plugin import Plugin
+from rlplug.registry import PluginSource
+from rlplug.testing.probes import GAMMA, Probes, diagnose
+from rlplug.testing.trial import Overrides, Trial, are_equal, checkpoint_of, undisturbed
+
+FIRST_LOOK, MOST_STEPS = 500, 50_000
+UPDATES = 12
+
+
+def check_algorithm(
+    plugin: str | Plugin, overrides: Overrides = None, plugins: Iterable[PluginSource] = ()
+) -> None:
+    """Trains it on tiny tasks, with discrete and with continuous actions where it takes them."""
+    trial = Trial("algorithm", plugin, overrides, plugins)
+    with undisturbed():
+        for kind in {"discrete", "continuous"} & set(trial.plugin.actions):
+            job = partial(_prepare, trial, kind == "continuous")
+            _check_learning(trial, job({}))
+            _check_tracing_and_resuming(trial, job)
+
+
+def _prepare(trial: Trial, is_continuous: bool, changes: dict[str, Any]) -> Job:
+    keys = trial.plugin.settings.model_fields
+    fixed = {
+        "algorithm.name": trial.plugin.name,
+        "algorithm.gamma": GAMMA,
+        "runner": {"name": "sync"},
+    } | changes
+    fixed = {
+        key: value for key, value in fixed.items() if key.removeprefix("algorithm.") in (key, "name", *keys)
+    }
+    return prepare(trial.draft({"run.steps": MOST_STEPS}, fixed, partial(Probes, is_continuous)))
+
+
+def _check_learning(trial: Trial, job: Job) -> None:
+    """Must be right at two looks, the second twice as late: a wrong value may pass through the right one."""
+    agent, steps, right_since, fault = job.agent, 0, 0, None
+    assert agent is not None and job.setup.recipe.run.steps is not None
+
+    def fresh(method: Any, state: int, **options: Any) -> Any:
+        agent.reset()
+        return method(state, **options)
+
+    with closing(job.setup.make_learner(Team())) as learner:
+        first = deepcopy(learner.agent_state())
+        while steps < job.setup.recipe.run.steps or right_since:
+            steps += learner.advance(steps, max(FIRST_LOOK, int(0.42 * steps)))
+            is_finished = learner.report().finished
+            agent.load_state_dict(learner.agent_state())
+            fault = diagnose(partial(fresh, agent.value), partial(fresh, agent.act, deterministic=True))
+            right_since = 0 if fault else right_since or steps
+            if is_finished or (right_since and steps >= 2 * right_since):
+                break
+        unchanged = fault and are_equal(first, learner.agent_state())
+    trial.require(not unchanged, f"never changes its agent, in {steps:,} steps. Does any gradient reach it?")
+    trial.require(not fault, f"{fault} (After {steps:,} steps.)")
+
+
+def _check_tracing_and_resuming(trial: Trial, prepare_with: Any) -> None:
+    def start(mode: str, horizon: int) -> closing[Learner]:
+        changes = {"run.compile": mode, "run.horizon": horizon, "algorithm.lr_schedule": "linear"}
+        return closing(prepare_with(changes).setup.make_learner(Team()))
+
+    def go_on(learner: Learner, now: int, until: int) -> tuple[int, dict[str, Any]]:
+        while now < until and not learner.report().finished:
+            now += learner.advance(now, until - now)
+        learner.report()
+        return now, deepcopy(learner.agent_state())
+
+    # Far enough for several updates and, if there is a target network, for a copy to it.
+    with start("trace", MOST_STEPS) as learner:
+        job, half, updates = prepare_with({}), 0, 0
+        while updates < UPDATES or half < getattr(job.setup.settings, "target_period", 0):
+            half += learner.advance(half, 1)
+            report = learner.report()
+            updates += UPDATES if report.finished or half > MOST_STEPS else report.updates
+    with start("trace", 3 * half) as learner:
+        middle, _ = go_on(learner, 0, half)
+        with checkpoint_of(trial, learner) as load:
+            _, unbroken = go_on(learner, middle, 2 * half)
+            with start("trace", 3 * half) as restored:
+                load(restored)
+                _, resumed = go_on(restored, middle, 2 * half)
+    if getattr(trial.plugin.load(), "traceable", False):
+        with start("off", 3 * half) as learner:
+            trial.require(
+                are_equal(go_on(learner, 0, 2 * half)[1], unbroken, 1e-4),
+                "learns something else when traced than when not. A trace freezes Python values and "
+                "replaced tensors: all that changes in `policy` and `loss` must be a tensor changed in place.",
+            )
+    trial.require(
+        are_equal(resumed, unbroken),
+        "goes on differently after a resume, so it has state that it does not save. Keep that in "
+        "buffers or in `get_extra_state`, and draw random numbers from the global generators.",
+    )
