@@ -33,5 +33,5 @@ class ReplayAlgorithm(GradientAlgorithm):
                 buffer.update_priority(sample["index"], priorities)
 
     def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> Tensor | None:
-        """May give each transition's priority. By default it is one update, whose loss may have "priority"."""
+        """May return priorities. By default it is one update, whose loss may give them as "priority"."""
         return learner.update(sample).get("priority")

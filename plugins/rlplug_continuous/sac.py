@@ -48,7 +48,6 @@ class SacLoss(SACLoss):
             reduction="none",
             scalar_output_mode="exclude",
             use_prioritized_weights=False,
-            deactivate_vmap=True,
         )
         self.make_value_estimator(gamma=settings.gamma)
         self.target_entropy  # noqa: B018 - made on first use, which should not be in a recording

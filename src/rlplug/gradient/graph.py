@@ -38,6 +38,7 @@ def derive(
             for buffer, before in saved:
                 if not torch.equal(buffer, before):
                     buffer.copy_(before)
+            _turn_narrow_products(module.graph)
             graph, captured = _simplify(module, fold_views=mode == "trace")
             if examples[0].is_cuda:
                 return _for_cuda(graph, captured, mode)
@@ -77,6 +78,19 @@ def _script(module: fx.GraphModule) -> Any:
         node.kwargs = {name: literal(argument) for name, argument in node.kwargs.items()}
     module.recompile()
     return torch.jit.script(module).forward
+
+
+def _turn_narrow_products(graph: fx.Graph) -> None:
+    """MKL is up to five times as fast on a product with a few rows as on one with a few columns."""
+    aten = torch.ops.aten
+    for node in [node for node in graph.nodes if node.target in (aten.mm.default, aten.bmm.default)]:
+        result: Any = node.meta.get("val")
+        if result is not None and result.is_cpu and 2 <= result.shape[-1] <= 8 and result.shape[-2] >= 64:
+            with graph.inserting_before(node):
+                left, right = (graph.call_function(aten.transpose.int, (it, -1, -2)) for it in node.args)
+                turned = graph.call_function(node.target, (right, left))
+                back = graph.call_function(aten.transpose.int, (turned, -1, -2))
+                node.replace_all_uses_with(graph.call_function(aten.contiguous.default, (back,)))
 
 
 def _simplify(module: fx.GraphModule, fold_views: bool) -> tuple[fx.GraphModule, list[Tensor]]:

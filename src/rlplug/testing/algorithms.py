@@ -95,8 +95,8 @@ def _check_tracing_and_resuming(trial: Trial, prepare_with: Any) -> None:
         with start("off", 3 * half) as learner:
             trial.require(
                 are_equal(go_on(learner, 0, 2 * half)[1], unbroken, 1e-4),
-                "learns something else when traced than when not. A trace freezes Python values and "
-                "replaced tensors: all that changes in `policy` and `loss` must be a tensor changed in place.",
+                "learns something else when traced than when not. A trace freezes Python values: all "
+                "that changes in `policy` and `loss` must be a tensor that is changed in place.",
             )
     trial.require(
         are_equal(resumed, unbroken),

@@ -95,7 +95,7 @@ def checkpoint_of(trial: Trial, learner: Any) -> Iterator[Callable[[Any], object
         except Exception as error:
             cause = next((line for line in str(error).splitlines() if "Unsupported" in line), repr(error))
             raise NonConforming(
-                f"{trial.plugin.name} has a state that is not just tensors and plain Python data: {cause.strip()}"
+                f"{trial.plugin.name} saves more than tensors and plain Python data: {cause.strip()}"
             ) from error
 
         def load(other: Learner) -> object:
