@@ -5,7 +5,7 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 TORCH ?= 2.13.0
 RECIPE ?= recipes/a3c.toml
 
-.PHONY: run test benchmark
+.PHONY: run test docs benchmark
 
 run: $(VENV)/.installed
 	$(BIN)/rlplug run $(RECIPE)
@@ -15,6 +15,9 @@ test: $(VENV)/.installed-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist worksteal
+
+docs: $(VENV)/.installed
+	$(BIN)/rlplug describe > docs/settings.md
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet -r tests/benchmarks/requirements.txt

@@ -17,7 +17,7 @@ from rlplug.registry import installed
 
 ROOT = Path(__file__).parents[1]
 HOST = sorted(ROOT.glob("src/rlplug/**/*.py"))
-PLUGINS = sorted(ROOT.glob("plugins/rlplug_*/**/*.py"))
+PLUGINS = sorted([*ROOT.glob("plugins/rlplug_*/**/*.py"), *ROOT.glob("plugins/standalone/*/src/**/*.py")])
 DOCUMENTED = set(re.findall(r"`([\w.]+)", (ROOT / "docs/plugins.md").read_text(encoding="utf-8")))
 
 
@@ -40,9 +40,9 @@ def test_plugins_import_only_documented_names():
     public = {"rlplug": rlplug.__all__, "rlplug.kit": rlplug.kit.__all__}
     assert PLUGINS
     for path in PLUGINS:
-        own = path.relative_to(ROOT / "plugins").parts[0]
+        own = next(part for part in path.relative_to(ROOT).parts if part.startswith("rlplug_"))
         for module, name in imports(path):
-            if module.startswith("rlplug") and module.partition(".")[0] != own:
+            if module and module.startswith("rlplug") and module.partition(".")[0] != own:
                 assert name in public.get(module, ()) or f"{module}.{name}" in DOCUMENTED, (
                     path,
                     module,
@@ -65,6 +65,8 @@ def test_the_wheel_runs_its_own_recipes_from_any_folder(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "-o", "dist", ROOT], check=True, capture_output=True
     )
+    twine = [sys.executable, "-m", "twine", "check", "--strict", *Path("dist").iterdir()]
+    assert subprocess.run(twine, capture_output=True, text=True).stdout.count("PASSED") == 2
     (wheel,) = Path("dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("site")

@@ -46,7 +46,7 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
         settings=AcerSettings,
         implementation="rlplug_acer.algorithm:Acer",
         actions=("discrete", "multi-discrete", "continuous"),
-        trial={"algorithm.learning_starts": 200, "algorithm.lr": 0.003},
+        trial={"algorithm.learning_starts": 200, "algorithm.lr": 0.01, "network.hidden": [16]},
         defaults={
             "env": {"num_envs": 8},
             "network": {},

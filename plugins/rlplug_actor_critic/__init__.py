@@ -89,5 +89,8 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
             implementation=f"rlplug_actor_critic.{implementation}",
             actions=("discrete", "multi-discrete", "continuous"),
             defaults={"env": {"num_envs": 8}, "network": {}, "runner": {"name": runner}},
-            trial={"algorithm.lr": 0.003, "algorithm.segment_steps": 16},
+            trial={
+                "algorithm": {"lr": 0.01, "segment_steps": 16, "initial_std": 0.4},
+                "network.hidden": [16],
+            },
         )

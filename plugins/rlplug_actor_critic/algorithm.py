@@ -4,7 +4,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
-from torch import nn
+from torch import Tensor, nn
 from torchrl.objectives import A2CLoss
 
 from rlplug import GradientAlgorithm, Setup
@@ -32,21 +32,24 @@ class ActorCriticLoss(A2CLoss):
         self.entropy_bonus = True  # so that entropy is logged at a weight of 0 too
         self.trunks, self.settings = trunks, settings
 
+    def weigh(self, advantage: Tensor) -> Tensor:
+        """The weight of each action's log-probability. A variant may change it."""
+        return advantage
+
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         batch, settings = batch.copy(), self.settings
-        batch["advantage"] = advantages(
-            batch["state_value"], batch["next"], settings.gamma, settings.gae_lambda
-        )
-        batch["value_target"] = batch["advantage"] + batch["state_value"]
+        advantage = advantages(batch["state_value"], batch["next"], settings.gamma, settings.gae_lambda)
+        batch["advantage"], batch["value_target"] = self.weigh(advantage), advantage + batch["state_value"]
         return super().forward(self.trunks(batch)).set("value", batch["state_value"].mean())
 
 
 class ActorCritic(GradientAlgorithm):
     traceable = True
     next_keys = ("state_value",)
+    loss_class = ActorCriticLoss
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         trunks, actor, critic = make_networks(setup, keep_activations=True)
         self.policy = TensorDictSequential(trunks, actor, critic)
-        self.loss = ActorCriticLoss(trunks, actor, critic, setup.settings)
+        self.loss = self.loss_class(trunks, actor, critic, setup.settings)

@@ -1,4 +1,4 @@
-"""Deep Q-learning: one algorithm with independent switches, under three names with different defaults."""
+"""Deep Q-learning: one algorithm with independent switches, under four names with different defaults."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -132,6 +132,12 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
             "Asynchronous 1-step and n-step Q-learning",
             AsyncQSettings,
             {"runner": {"name": "hogwild"}, "env": {"num_envs": 8}},
+        ),
+        (
+            "gorila",
+            "DQN on many actor-learners and parameter servers",
+            DqnSettings,
+            uniform | {"runner": {"name": "ray", "shards": 2, "outlier_deviations": 5}},
         ),
     ]
     for name, summary, settings, defaults in variants:

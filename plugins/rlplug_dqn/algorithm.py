@@ -58,8 +58,14 @@ class Dqn(ReplayAlgorithm):
             super().learn(batch, learner)
         else:
             self.learn_from(self._segment.get(self._segment.append(batch)), learner)
-        if settings.target_period and learner.steps // settings.target_period > self.target_copies.item():
-            self.target_copies.fill_(learner.steps // settings.target_period)
+        clock = learner.steps
+        if learner.server_updates is not None:  # the steps that the servers' updates stand for
+            clock = int(
+                learner.server_updates * (settings.steps_per_update if settings.replay else batch.numel())
+            )
+        copies = clock // settings.target_period if settings.target_period else 0
+        if copies > self.target_copies.item():
+            self.target_copies.fill_(copies)
             self.loss.copy_to_target()
         self._log(batch, learner)
 

@@ -60,9 +60,11 @@ class HogwildRunner(Runner):
     def start(self, make_learner: Callable[[Team], Learner], rank: Team) -> None:
         self._started, self._rank = True, rank
         if self._workers:
-            self._send((list(sys.path), cloudpickle.dumps(make_learner)))
+            self._send((list(sys.path), cloudpickle.dumps(make_learner), rank.devices))
         with _own_core(0, len(self._counts)):
-            self.learner = make_learner(Team(0, len(self._counts), is_stopping=self._is_stopping))
+            self.learner = make_learner(
+                Team(0, len(self._counts), rank.devices[0], is_stopping=self._is_stopping)
+            )
         self._send(self.learner.share(None))
         self._receive()
 
@@ -158,8 +160,8 @@ def _work(pipe: Any, counts: Any, beats: Any, stop: Any, index: int) -> None:
         return stop.value
 
     try:
-        sys.path[:], make_learner = pipe.recv()
-        team = Team(index, len(counts), is_stopping=is_stopping)
+        sys.path[:], make_learner, devices = pipe.recv()
+        team = Team(index, len(counts), devices[index % len(devices)], is_stopping=is_stopping)
         with _own_core(index, team.size), closing(cloudpickle.loads(make_learner)(team)) as learner:
             learner.share(pipe.recv())
             pipe.send(None)

@@ -17,6 +17,8 @@ from .gradient.network import Network as Network
 from .gradient.network import Preprocessor as Preprocessor
 from .gradient.network import Trunk as Trunk
 from .gradient.objective import Objective as Objective
+from .gradient.optimizers import OptimizerState as OptimizerState
+from .gradient.optimizers import optimizer_step as optimizer_step
 from .gradient.schedule import Schedule as Schedule
 from .gradient.schedule import horizon as horizon
 from .learner import Algorithm as Algorithm
@@ -24,6 +26,7 @@ from .learner import Episode as Episode
 from .learner import Learner as Learner
 from .learner import Report as Report
 from .learner import Runner as Runner
+from .learner import Served as Served
 from .learner import Team as Team
 from .listings import plugin_names as plugin_names
 from .machine import follow_parent as follow_parent

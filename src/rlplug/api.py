@@ -6,13 +6,15 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rlplug import run_folder
 from rlplug.console import notice, quiet_libraries
 from rlplug.errors import UserError
-from rlplug.machine import is_first_rank, limit_spinning
+from rlplug.launchers import adopt_layout, is_first_rank, launched_layout
+from rlplug.machine import limit_spinning
 from rlplug.recipe.files import Draft
 from rlplug.recipe.validation import RecipeSource, blame_key, check_processes, read_draft, validate
 from rlplug.registry import PluginSource
@@ -115,6 +117,7 @@ def run_draft(
     draft: Draft, out: Path | None, quiet: bool, resume: bool = False, trust: bool = False
 ) -> Run | None:
     """Gives None on every rank but the first."""
+    adopt_layout(draft)
     recipe = validate(draft)
     check_processes(recipe, draft)
     if resume and out is None:
@@ -124,7 +127,7 @@ def run_draft(
         if out is not None and not resume:
             run_folder.require_unused(out)
         elif out is not None and run_folder.holds_run(out):
-            if is_first_rank(recipe.trainer.ranks):
+            if is_first_rank(recipe.ranks):
                 run_folder.lock(out, stack)
             if run_folder.checkpoint_path(out, "latest").exists():
                 return _continue(out, draft, quiet, trust, True, stack)
@@ -151,9 +154,10 @@ def resume_folder(folder: Path, asked: Draft, quiet: bool, trust: bool) -> Run |
         draft.env_function = asked.env_function
         return run_draft(draft, folder, quiet, resume=True)
     run_folder.find_checkpoint(folder, "latest")
+    adopt_layout(asked)
     limit_spinning()
     with ExitStack() as stack:
-        if is_first_rank():
+        if is_first_rank(prod(launched_layout().values())):
             run_folder.lock(folder, stack)
         return _continue(folder, asked, quiet, trust, False, stack)
 
@@ -169,7 +173,7 @@ def _continue(
     assert job.resumes is not None and job.agent is not None
     summary = json.loads(path.read_bytes()) if path.exists() else {}
     if summary.get("status") == "finished" and not job.resumes.is_changed:
-        if not quiet and is_first_rank(recipe.trainer.ranks):
+        if not quiet and is_first_rank(recipe.ranks):
             notice(f"{folder} has finished, after {summary['steps']:,} steps. A higher run.steps extends it.")
         job.agent.load_state_dict(
             run_folder.read_checkpoint(run_folder.find_checkpoint(folder, None))["agent"]

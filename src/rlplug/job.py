@@ -194,10 +194,8 @@ def _accelerator(recipe: Recipe, is_large: bool) -> str:
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     gpu = next((kind for kind, count in counts.items() if count), "cuda")
     wanted: str = gpu if trainer.accelerator == "gpu" else trainer.accelerator
-    if runner.load().asynchronous:
-        if wanted not in ("auto", "cpu"):
-            raise UserError(f"the {runner.name} runner works on CPU cores only", "trainer.accelerator")
-        return "cpu"
+    if wanted == "auto" and runner.load().asynchronous and trainer.devices == 1:
+        return "cpu"  # many workers with small batches would only queue for one GPU
     if wanted == "auto":
         asks_for_devices = trainer.devices != 1
         wanted = gpu if counts[gpu] and (is_large or asks_for_devices) else "cpu"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from rlplug.agent import Agent
+    from rlplug.gradient.optimizers import OptimizerState
     from rlplug.setup import Setup
 
 
@@ -36,6 +38,8 @@ class Report:
     """The sum and the count of each metric's values."""
     finished: bool = False
     """True if there is nothing left to learn, which ends the run."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """Metrics that are added up, and not averaged."""
 
     def log(self, name: str, total: float, count: int = 1) -> None:
         old_total, old_count = self.metrics.get(name, (0.0, 0))
@@ -47,6 +51,7 @@ class Report:
         for report in reports:
             combined.updates += report.updates
             combined.episodes += report.episodes
+            combined.counts.update(report.counts)
             combined.finished |= report.finished
             for name, (total, count) in report.metrics.items():
                 combined.log(name, total, count)
@@ -66,6 +71,20 @@ class Team:
     """Call it at each slow step: it shows that the run has not hung, and says if a signal has come."""
     all_agree: Callable[[bool], bool] = bool
     """Whether all learners in lockstep passed true. One that has stopped short tells the others so."""
+    devices: tuple[str, ...] = ("cpu",)
+    """All the devices of this machine that the recipe names, for a runner that places its own workers."""
+
+
+class Served(NamedTuple):
+    """A learner's own tensors, which a runner with parameter servers reads and writes in place."""
+
+    optimizers: list[OptimizerState]
+    settings: list[Any]
+    """For `optimizer_step`, for each of them."""
+    statistics: list[Tensor]
+    """Running averages, which the runner averages over the workers."""
+    updates: Tensor
+    """The servers' count."""
 
 
 class Learner(ABC):
@@ -105,6 +124,10 @@ class Learner(ABC):
     def share(self, shared: list[Tensor] | None) -> list[Tensor]:
         """Starts learning in shared memory: the given tensors or, with None, new ones. Returns them."""
         raise UserError("this algorithm cannot share what it learns between workers", "runner.name")
+
+    def attach(self, push: Callable[[int, Tensor, float, float], None]) -> Served:
+        """From now on each step is `push(objective, gradient, lr, loss)`, which gives it new weights."""
+        raise UserError("this algorithm has no gradients to send to a parameter server", "runner.name")
 
     def restart_episodes(self) -> None:
         """Gives up the episodes under way, and starts new ones. No transition may span the gap."""
@@ -153,6 +176,11 @@ class Runner(ABC):
     @classmethod
     def learners_per_rank(cls, settings: Any) -> int:
         return 1
+
+    @classmethod
+    def remote_cores(cls, settings: Any) -> int | None:
+        """The cores of each learner, if they live on other machines."""
+        return None
 
     @abstractmethod
     def start(self, make_learner: Callable[[Team], Learner], rank: Team) -> None:

@@ -69,11 +69,3 @@ def follow_parent() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
-
-
-def is_first_rank(ranks: int = 2) -> bool:
-    """False in the further processes that torchrun or SLURM start for a job of several ranks."""
-    return (
-        ranks == 1
-        or next(filter(None, map(os.environ.get, ("RANK", "SLURM_PROCID", "NODE_RANK"))), "0") == "0"
-    )

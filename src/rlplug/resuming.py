@@ -32,14 +32,8 @@ def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: boo
         value = asked.tables[table].get(name)
         # What "auto" became is settled, as is the name of a function, which a notebook may have changed.
         is_settled = (is_whole_recipe and str(value).lower() == "auto") or origin == "env"
-        if (
-            name == "name"
-            and table != "runner"
-            and str(value).lower() != saved.draft.tables.get(table, {}).get(name, "").lower()
-        ):
+        if name == "name" and str(value).lower() != draft.tables.get(table, {}).get(name, "").lower():
             raise UserError(f"{origin}: {key}: {folder} holds another run, and this cannot change in it.")
-        if name == "name" and table == "runner" and str(value).lower() != before.runner.name:
-            draft.tables[table] = {}  # the old runner's keys mean nothing to the new one
         if name and not is_settled and (value is not None or not is_whole_recipe):
             draft.override(key, value, origin)
     draft.env_function = asked.env_function

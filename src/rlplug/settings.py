@@ -119,7 +119,7 @@ class GradientSettings(Settings):
     """Learning rate."""
     lr_schedule: Literal["constant", "linear"] = "constant"
     """With "linear" the learning rate falls to 0 at `run.horizon`."""
-    optimizer: Literal["adam", "rmsprop", "centered-rmsprop", "sgd", "nesterov"] = "adam"
+    optimizer: Literal["adam", "adagrad", "rmsprop", "centered-rmsprop", "sgd", "nesterov"] = "adam"
     """Update rule. "sgd" and "nesterov" use `momentum`."""
     momentum: Decay = 0.9
     """Decay of the average gradient (Adam's beta 1). RMSProp has none."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from rlplug.environment import EnvironmentSource, VectorEnv
+from rlplug.launchers import reserved_cores
 from rlplug.learner import Learner, Team
 from rlplug.machine import keep_freed_memory, usable_cores
 from rlplug.recipe.model import Recipe
@@ -31,7 +32,9 @@ class Setup:
     @property
     def cores(self) -> int:
         """One learner's share of this machine."""
-        return max(1, usable_cores() // self.recipe.learners_per_node)
+        recipe = self.recipe
+        shared = max(1, usable_cores() // recipe.learners_per_node)
+        return recipe.remote_cores or reserved_cores(recipe.ranks) or shared
 
     def seed(self, purpose: str) -> int:
         """A seed below 2**30 that differs between purposes and between the learners of a team."""
@@ -49,6 +52,9 @@ class Setup:
         setup = replace(self, team=team)
         torch.set_num_threads(self.recipe.run.threads or 1)
         keep_freed_memory()
+        if team.device.startswith("cuda"):
+            torch.cuda.set_device(team.device)
+            torch.backends.cudnn.benchmark = True
         seed_globally(self.seed("weights"))
         learner: Learner = self.recipe.algorithm.load().make_learner(setup)
         seed_globally(setup.seed("learning"))

@@ -23,7 +23,7 @@ class Watchdog:
     """
 
     def __init__(self, minutes: float) -> None:
-        self.seconds, self.is_starting = 60 * minutes, True
+        self.seconds, self.is_starting, self.is_paused = 60 * minutes, True, False
         self.last_words: Callable[[TrainingError], None] = lambda error: None
         self._silence = 0.0
         self._error: TrainingError | None = None
@@ -45,7 +45,7 @@ class Watchdog:
         while self._silence < max(self.seconds, LEAST_AT_START * self.is_starting):
             if self._closed.wait(TICK_SECONDS):
                 return
-            self._silence += TICK_SECONDS
+            self._silence += 0 if self.is_paused else TICK_SECONDS
         where = "".join(traceback.format_stack(sys._current_frames()[self._watched], limit=4)).rstrip()
         self._error = TrainingError(
             f"The run hung: nothing happened for {self._silence:,.0f} s, which is past run.hang_minutes. "

@@ -25,3 +25,15 @@ def test_a_released_run_gives_the_value_that_it_gave_then(name):
     )
     assert agent.value(observation) == pytest.approx(VALUES[name], rel=1e-4)
     assert validate(read_draft(folder / "recipe.toml")).algorithm.name in name
+
+
+@pytest.mark.parametrize("name", ["1/a2c-lstm", "1/rainbow"])
+def test_a_released_run_goes_on_from_its_weights(name, capsys):
+    folder = shutil.copytree(Path(__file__).parent / name, "run")
+    if not Path("run/checkpoints/latest.ckpt").exists():
+        pytest.fail("no latest")
+    before = torch.load("run/checkpoints/latest.ckpt")
+    changes = {"run.steps": before["steps"] + 40, "run.horizon": before["recipe"]["run"]["horizon"]}
+    run = rlplug.resume(folder, changes | {"evaluation.episodes": 1, "algorithm.lr": 1e-12}, quiet=True)
+    assert run.summary["steps"] > before["steps"]
+    assert "episodes and any buffer start anew" in capsys.readouterr().err

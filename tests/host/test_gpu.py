@@ -150,3 +150,38 @@ def test_a_run_on_the_gpu_learns_and_loads_on_the_cpu(train, register, more):
 def test_a_small_network_stays_on_the_cpu_and_says_so(make_setup, capsys):
     assert make_setup(trainer__accelerator="auto").recipe.trainer.accelerator == "cpu"
     assert "too small to gain from the GPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", ["cpu:0", pytest.param("cuda:0", marks=gpu(lambda: None).pytestmark)])
+def test_workers_on_devices_share_weights_statistics_and_targets_through_main_memory(make_learner, device):
+    """To rlplug, "cpu:0" is a device like any other that is not "cpu"."""
+    changes = {"algorithm": {"name": "async-q", "target_period": 160}, "network__normalize": True}
+    first, second = (make_learner(rlplug.Team(index, 2, device), **changes) for index in range(2))
+    shared = first.share(None)
+    second.share(shared)
+    before = shared[0].clone()
+    first.advance(0, 40)
+    second.advance(40, 120)
+    state = first.state_dict()["algorithm"]
+    assert all(tensor.is_shared() and tensor.is_cpu for tensor in shared)
+    assert not torch.equal(shared[0], before)
+    torch.testing.assert_close(state, second.state_dict()["algorithm"], rtol=0, atol=0)
+    assert {int(it) for key, it in state.items() if key.startswith("policy") and key.endswith("count")} == {
+        160
+    }
+    weights = [key for key in state if "target_value_network" in key and key.endswith("weight")]
+    assert weights
+    assert all(torch.equal(state[key], state[key.replace("target_", "")]) for key in weights)
+
+
+@gpu
+def test_an_asynchronous_recipe_runs_its_workers_on_the_gpu():
+    changes = {"trainer.accelerator": "cuda", "runner.workers": 2, "run.target_return": 150}
+    assert rlplug.run("a3c", changes, quiet=True).summary["eval_return_mean"] > 80
+
+
+@gpu
+def test_a_run_on_the_gpu_resumes_with_its_buffer(train, changes):
+    path = train(**changes("rainbow"), trainer__accelerator="cuda", buffer__storage="device").path
+    assert rlplug.resume(path, {"run.steps": 800}, quiet=True).summary["steps"] == 800
+    assert torch.load(path / "checkpoints/latest.ckpt")["learner"]["buffer"]["_storage"]["total"] == 800

@@ -62,7 +62,7 @@ def test_a_learner_without_gradients_gets_the_same_run_folder_and_commands(outsi
     assert (summary()["steps"], summary()["eval_return_mean"]) == (2, 3)
     message = outside("check bandit.toml --set env.id=Pendulum-v1 --set env.kwargs=none", code=2).stderr
     assert "bandit cannot take the continuous actions of Pendulum-v1" in message
-    assert "These can: a2c, a3c" in message
+    assert "These can: a2c, a3c, acer" in message
 
 
 def test_a_plugin_adds_a_command(outside):

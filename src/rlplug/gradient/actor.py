@@ -72,7 +72,7 @@ class Actor:
 
         def launch_and_wait() -> Sequence[Tensor]:
             outputs = launch()
-            torch.accelerator.synchronize(self.device)
+            torch.get_device_module(self.device).synchronize()
             return outputs
 
         return launch_and_wait

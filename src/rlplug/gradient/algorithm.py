@@ -101,6 +101,5 @@ class GradientAlgorithm(nn.Module, Algorithm):
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:
         recipe = setup.recipe
-        learners = recipe.learners_per_node * recipe.trainer.num_nodes
         segment = recipe.env.settings.num_envs * setup.settings.segment_steps
-        return (recipe.run.steps or 0) // (learners * segment) if cls.traceable else 0
+        return (recipe.run.steps or 0) // (recipe.learners * segment) if cls.traceable else 0

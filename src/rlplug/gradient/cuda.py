@@ -69,3 +69,23 @@ class Staging:
             for index, span in self._spans.items():
                 array[span] = sources[index].numpy().reshape(-1).view(np.uint8)
             self._bytes.copy_(packed, non_blocking=True)
+
+
+class Mirror:
+    """Keeps a buffer on a device, under all its aliases, in step with the copy that workers share."""
+
+    def __init__(self, aliases: list[Tensor], shared: Tensor) -> None:
+        self._aliases, self._shared = aliases, shared
+        self.pull()
+
+    def pull(self) -> None:
+        self._aliases[0].copy_(self._shared)
+        self._writes = self._count_writes()
+
+    def push(self, is_forced: bool = False) -> None:
+        """Only what this worker has changed, or it would undo another's change."""
+        if is_forced or self._count_writes() != self._writes:
+            self._shared.copy_(self._aliases[0])
+
+    def _count_writes(self) -> int:
+        return sum(alias._version for alias in self._aliases)

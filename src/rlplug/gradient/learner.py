@@ -1,7 +1,8 @@
 """Collects a segment, lets the algorithm learn from it, and repeats."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,12 +10,13 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlplug.gradient.collector import VectorCollector
+from rlplug.gradient.cuda import Mirror
 from rlplug.gradient.network import Trunk
 from rlplug.gradient.normalizer import Normalizer
 from rlplug.gradient.optimizers import OptimizerState
 from rlplug.gradient.schedule import Schedule
 from rlplug.gradient.update import Update
-from rlplug.learner import Learner, Report
+from rlplug.learner import Learner, Report, Served
 from rlplug.setup import seed_globally
 
 if TYPE_CHECKING:
@@ -41,6 +43,8 @@ class GradientLearner(Learner):
         """The steps that this learner has collected."""
         self.stored_since = 0
         """The run's step count when the buffer was last empty, from which a warm-up counts."""
+        self._served: Served | None = None
+        self._mirrors: list[Mirror] = []
         modules = [*algorithm.modules(), *objectives.modules()]
         self._schedules = [module for module in modules if isinstance(module, Schedule)]
         self._normalizers = [module for module in modules if isinstance(module, Normalizer)]
@@ -93,6 +97,8 @@ class GradientLearner(Learner):
         while taken < steps:
             for schedule in self._schedules:
                 schedule.move_to(now + taken * in_lockstep)
+            for mirror in self._mirrors:
+                mirror.pull()
             if not team.all_agree(collector.fill(team.is_stopping)):
                 break
             batch = collector.collect()
@@ -105,7 +111,14 @@ class GradientLearner(Learner):
             # Last, so that a batch is learned from as it was seen.
             for normalizer in self._normalizers:
                 normalizer.observe(batch, team)
+            for mirror in self._mirrors:
+                mirror.push()
         return taken
+
+    @property
+    def server_updates(self) -> int | None:
+        """The updates that parameter servers have made, if the runner has any."""
+        return None if self._served is None else int(self._served.updates)
 
     def update(self, batch: TensorDictBase, objective: int = 0) -> dict[str, Tensor]:
         """One optimiser step on a minibatch. Returns the loss's results that are not scalars."""
@@ -138,6 +151,8 @@ class GradientLearner(Learner):
         for name, targets in self.algorithm.loss.named_children():
             if name.startswith("target_") and name.endswith("_params"):
                 targets.data.update_(getattr(self.algorithm.loss, name.removeprefix("target_")).data)
+        for mirror in self._mirrors:
+            mirror.push(is_forced=True)
 
     def state_dict(self) -> dict[str, Any]:
         self._refresh()
@@ -153,6 +168,7 @@ class GradientLearner(Learner):
             "lost_buffer": has_buffer and not is_saved,
             "reward_sums": None if rewards is None else rewards.sums.tolist(),
             "steps": self.steps,
+            "server_updates": self.server_updates or 0,
             "own_steps": self.own_steps,
             "stored_since": self.stored_since,
         }
@@ -193,21 +209,41 @@ class GradientLearner(Learner):
         for update, saved in zip(self.updates, state["optimizers"], strict=True):
             for name, tensor in update.state._asdict().items():
                 tensor.copy_(saved[name])
+        if self._served is not None:
+            self._served.updates.fill_(state.get("server_updates", 0))
+        for mirror in self._mirrors:
+            mirror.push()
 
     def share(self, shared: list[Tensor] | None) -> list[Tensor]:
         """Shares the optimisers' state and every saved buffer, such as a target network."""
         buffers = self._learned_buffers()
         if shared is None:
             own = [tensor for update in self.updates for tensor in update.state] + [it[0] for it in buffers]
-            shared = [tensor.detach().clone().share_memory_() for tensor in own]
-        tensors = iter(shared)
+            shared = [tensor.detach().to("cpu", copy=True).share_memory_() for tensor in own]
+        tensors, is_mirrored = iter(shared), self.setup.team.device != "cpu"
         for update in self.updates:
             update.state = OptimizerState(*(next(tensors) for _ in update.state))
+            update.is_mirrored = is_mirrored
         for aliases, tensor in zip(buffers, tensors, strict=True):
+            if is_mirrored:
+                self._mirrors.append(Mirror(aliases, tensor))
+                continue
             for buffer in aliases:
                 buffer.data = tensor
         self._refresh()
         return shared
+
+    def attach(self, push: Callable[[int, Tensor, float, float], None]) -> Served:
+        for index, update in enumerate(self.updates):
+            update.push = partial(push, index)
+        averaging = [*self._normalizers, *filter(None, [self.algorithm.reward_scale])]
+        self._served = Served(
+            [update.state for update in self.updates],
+            [update.objective.settings for update in self.updates],
+            [buffer for module in averaging for buffer in module.buffers()],
+            torch.zeros((), dtype=torch.int64),
+        )
+        return self._served
 
     def close(self) -> None:
         self._opened.close()
@@ -215,6 +251,8 @@ class GradientLearner(Learner):
     def _refresh(self) -> None:
         for update in self.updates:
             update.refresh()
+        for mirror in self._mirrors:
+            mirror.pull()
 
     def _learned_buffers(self) -> list[list[Tensor]]:
         """Each saved buffer with its aliases: a TorchRL loss has its own handles on a module's tensors."""

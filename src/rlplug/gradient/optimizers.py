@@ -50,9 +50,26 @@ def sgd(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientS
     state.weights.addcmul_(direction, lr, value=-1)
 
 
+def adagrad(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientSettings) -> None:
+    """Duchi et al. (2011). Here `square` is a sum."""
+    divisor = state.square.addcmul_(gradient, gradient).sqrt().add_(settings.optimizer_eps)
+    state.weights.addcdiv_(gradient, divisor.mul_(1 / lr), value=-1)
+
+
 def _average_square(state: OptimizerState, gradient: Tensor, settings: GradientSettings) -> Tensor:
     decay = settings.square_decay
     return state.square.mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
 
 
-RULES = {"adam": adam, "rmsprop": rmsprop, "centered-rmsprop": rmsprop, "sgd": sgd, "nesterov": sgd}
+RULES = {
+    "adam": adam,
+    "adagrad": adagrad,
+    "rmsprop": rmsprop,
+    "centered-rmsprop": rmsprop,
+    "sgd": sgd,
+    "nesterov": sgd,
+}
+
+
+def optimizer_step(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientSettings) -> None:
+    RULES[settings.optimizer](state, gradient, lr, settings)

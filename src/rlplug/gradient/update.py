@@ -1,7 +1,7 @@
 """The one update step: loss, gradient, average over ranks, clip, optimiser."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rlplug.gradient.cuda import Replay, Staging, can_replay
 from rlplug.gradient.graph import Function, derive
 from rlplug.gradient.objective import Objective
-from rlplug.gradient.optimizers import RULES, OptimizerState
+from rlplug.gradient.optimizers import OptimizerState, optimizer_step
 from rlplug.learner import Report, Team
 from rlplug.recipe.tables import CompileMode
 
@@ -57,6 +57,10 @@ class Update:
             offset += parameter.numel()
         averages = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.state = OptimizerState(self.weights, *averages, self.weights.new_zeros(2))
+        self.is_mirrored = False
+        """Whether `state` is in main memory and the weights are not."""
+        self.push: Callable[[Tensor, float, float], None] | None = None
+        """Takes the gradient, the learning rate and the loss, in place of the optimiser."""
         self._graphs: dict[Any, _Graph] = {}
 
     def __call__(self, batch: TensorDictBase) -> dict[str, Tensor]:
@@ -67,7 +71,7 @@ class Update:
         else:
             assert graph.replay is not None
             graph.staging.fill(inputs)
-            others = self._descend(graph, graph.replay()) if self.team.average else graph.replay()
+            others = self._descend(graph, graph.replay()) if self._leaves_device else graph.replay()
         graph.count += 1
         return dict(zip(graph.others, others, strict=True))
 
@@ -86,17 +90,35 @@ class Update:
                 graph.count = 0
         return report
 
+    @property
+    def _leaves_device(self) -> bool:
+        """Whether the gradient goes elsewhere before the step, which one CUDA graph then cannot span."""
+        return bool(self.team.average or self.is_mirrored or self.push)
+
     def _descend(self, graph: _Graph, results: Sequence[Tensor]) -> Sequence[Tensor]:
         gradient, scalars, *others = results
         if self.team.average:
             self.team.average(gradient)  # a traced gradient never passes DDP's own reducer
+        lr = self.objective.lr.value
+        if self.is_mirrored:
+            gradient, scalars, lr = gradient.cpu(), scalars.cpu(), lr.cpu()
         if graph.totals is None:
             graph.totals = scalars.new_zeros(len(scalars) + 1)
-        arguments = [gradient, scalars, graph.totals, self.objective.lr.value, *self.state]
-        arguments += [] if self.weights is self.state.weights else [self.weights]
+        if self.push is not None:
+            values = dict(zip(graph.scalars, scalars.tolist(), strict=True))
+            loss = sum(values[key] for key in self._losses(values))
+            self.push(self._clip(gradient, scalars, graph.totals), float(lr), loss)
+            return others
+        arguments = [gradient, scalars, graph.totals, lr, *self.state]
+        arguments += [] if self.weights is self.state.weights or self.is_mirrored else [self.weights]
         graph.apply = graph.apply or derive(self._step, arguments, self.mode)
         graph.apply(arguments)
+        if self.is_mirrored:
+            self.refresh()
         return others
+
+    def _losses(self, keys: Iterable[str]) -> Sequence[str]:
+        return self.objective.losses or [key for key in keys if key.startswith("loss")]
 
     def _bind(self, batch: TensorDictBase) -> tuple[_Graph, list[Tensor]]:
         for graph in self._graphs.values():
@@ -118,7 +140,7 @@ class Update:
     def _record(
         self, keys: list[Any], shape: torch.Size, examples: list[Tensor], staging: Staging | None
     ) -> _Graph:
-        moved, chosen, loss = self.objective.moved, self.objective.losses, self.objective.loss or self.loss
+        moved, loss = self.objective.moved, self.objective.loss or self.loss
 
         def gradient(inputs: list[Tensor]) -> list[Tensor]:
             batch = TensorDict(dict(zip(keys, inputs, strict=True)), shape)
@@ -126,7 +148,7 @@ class Update:
                 batch["next", "reward"] = self.reward_scale(batch["next", "reward"])
             with torch.enable_grad():
                 results = dict(loss(batch).items())
-                first, *rest = (results[key] for key in chosen or results if chosen or key.startswith("loss"))
+                first, *rest = (results[key] for key in self._losses(results))
                 gradients = torch.autograd.grad(sum(rest, first), moved, materialize_grads=True)
             graph.scalars = [key for key, value in results.items() if value.ndim == 0]
             graph.others = [key for key, value in results.items() if value.ndim > 0]
@@ -137,23 +159,24 @@ class Update:
         if staging is not None:
             staging.fill(examples)
             examples = staging.tensors
-            # Ranks meet between the gradient and the step, which one replay then cannot span.
-            finish = (lambda results: results) if self.team.average else partial(self._descend, graph)
+            finish = (lambda results: results) if self._leaves_device else partial(self._descend, graph)
             graph.replay = Replay(lambda: finish(graph.function(examples)))
         graph.function = derive(gradient, examples, self.mode, self.loss.buffers())
         return graph
 
     def _step(self, arguments: list[Tensor]) -> list[Tensor]:
         gradient, scalars, totals, lr, *tensors = arguments
-        settings, state = self.objective.settings, OptimizerState(*tensors[:4])
-        norm = gradient.dot(gradient).sqrt()
-        if settings.max_grad_norm:
-            gradient = gradient * (settings.max_grad_norm / (norm + 1e-6)).clamp(max=1)
-        RULES[settings.optimizer](state, gradient, lr, settings)
+        state = OptimizerState(*tensors[:4])
+        optimizer_step(state, self._clip(gradient, scalars, totals), lr, self.objective.settings)
         for private_weights in tensors[4:]:  # in the graph, so that compiled code makes it in the same pass
             private_weights.copy_(state.weights)
+        return [scalars.sum()]  # a graph needs a result
+
+    def _clip(self, gradient: Tensor, scalars: Tensor, totals: Tensor) -> Tensor:
+        """Also adds the scalars and the gradient's norm to `totals`."""
+        norm, limit = gradient.dot(gradient).sqrt(), self.objective.settings.max_grad_norm
         totals.add_(torch.cat([scalars, norm[None]]))
-        return [norm]
+        return gradient * (limit / (norm + 1e-6)).clamp(max=1) if limit else gradient
 
 
 def _flatten(tensors: Sequence[Tensor], like: Sequence[Tensor]) -> Tensor:

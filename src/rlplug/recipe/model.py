@@ -38,8 +38,22 @@ class Recipe:
     run: RunSettings
 
     @property
+    def ranks(self) -> int:
+        """An asynchronous runner has one, and spreads its own workers over `trainer.devices`."""
+        return 1 if self.runner.load().asynchronous else self.trainer.ranks_per_node * self.trainer.num_nodes
+
+    @property
+    def learners(self) -> int:
+        return self.ranks * self.runner.load().learners_per_rank(self.runner.settings)
+
+    @property
+    def remote_cores(self) -> int | None:
+        return self.runner.load().remote_cores(self.runner.settings)
+
+    @property
     def learners_per_node(self) -> int:
-        return self.trainer.ranks_per_node * self.runner.load().learners_per_rank(self.runner.settings)
+        """Of learners that are elsewhere, one is taken to need no more than this machine has."""
+        return 1 if self.remote_cores else max(self.learners // self.trainer.num_nodes, 1)
 
     def choices(self) -> list[Choice]:
         return [table for table in vars(self).values() if isinstance(table, Choice)]
@@ -61,12 +75,11 @@ class Recipe:
         return tables
 
     def describe(self) -> str:
-        learners = self.learners_per_node * self.trainer.num_nodes
         network = [f"{self.network.name} network"] if self.network else []
         parts = [
             *network,
             f"{self.runner.name} runner",
-            f"{learners} x {self.env.settings.num_envs} environments",
+            f"{self.learners} x {self.env.settings.num_envs} environments",
             self.trainer.accelerator,
         ]
         return f"{self.algorithm.name} on {self.env.settings.id} ({', '.join(parts)})"

@@ -67,7 +67,8 @@ class TrainerSettings(Settings):
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
     """With "auto", a GPU if there is one and the network is large enough to gain from it."""
     devices: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] = 1
-    """Ranks on each node: a count, or a list of GPU indices."""
+    """Ranks on each node: a count, or a list of GPU indices. An asynchronous runner spreads its workers
+    over them. Under torchrun or srun, the default is what they have started."""
     num_nodes: PositiveInt = 1
     """Machines in the job."""
     strategy: Literal["auto", "ddp"] = "auto"
@@ -80,8 +81,12 @@ class TrainerSettings(Settings):
         return self.devices if isinstance(self.devices, int) else len(self.devices)
 
     @property
-    def ranks(self) -> int:
-        return self.ranks_per_node * self.num_nodes
+    def device_names(self) -> tuple[str, ...]:
+        """Once the accelerator is resolved."""
+        indices = range(self.devices) if isinstance(self.devices, int) else self.devices
+        return tuple(
+            "cpu" if self.accelerator == "cpu" else f"{self.accelerator}:{index}" for index in indices
+        )
 
 
 HOST_TABLES: dict[str, type[Settings]] = {

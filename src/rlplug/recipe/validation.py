@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from rlplug.errors import UserError, suggest
+from rlplug.launchers import require_layout
 from rlplug.recipe.files import Draft, locate, merged
 from rlplug.recipe.model import TABLE_NAMES, Choice, Recipe
 from rlplug.recipe.tables import HOST_TABLES
@@ -120,10 +121,13 @@ def check_processes(recipe: Recipe, draft: Draft) -> None:
 
     runner, trainer = recipe.runner, recipe.trainer
     with blame(draft, "trainer.devices"):
-        if runner.load().asynchronous and (trainer.ranks > 1 or trainer.strategy == "ddp"):
-            raise UserError(f'the {runner.name} runner starts its own workers, and takes no ranks or "ddp"')
+        if runner.load().asynchronous and (trainer.num_nodes > 1 or trainer.strategy == "ddp"):
+            raise UserError(
+                f'the {runner.name} runner starts its own workers, and takes no num_nodes or "ddp"'
+            )
+        require_layout(recipe.ranks)
     with blame(draft, "env.single_instance"):
-        if recipe.env.settings.single_instance and recipe.learners_per_node > 1:
+        if recipe.env.settings.single_instance and recipe.learners > 1:
             raise UserError("allows one worker or rank only. Set runner.workers or trainer.devices to 1.")
         if recipe.env.settings.single_instance and recipe.evaluation.env:
             raise UserError("has evaluation borrow the training environment, so evaluation.env cannot differ")

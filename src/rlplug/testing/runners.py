@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rlplug.learner import Episode, Learner, Report, Team
+from rlplug.learner import Episode, Learner, Report, Served, Team
 from rlplug.plugin import Plugin
 from rlplug.recipe.validation import validate
 from rlplug.registry import PluginSource
@@ -36,6 +36,9 @@ class Counting(Learner):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = state["steps"]
+
+    def attach(self, push: Any) -> Served:
+        return Served([], [], [], torch.zeros((), dtype=torch.int64))
 
     def share(self, shared: list[torch.Tensor] | None) -> list[torch.Tensor]:
         return shared or [self.weights.share_memory_()]

@@ -1,5 +1,6 @@
 """The rows that loggers get."""
 
+from collections import Counter
 from statistics import fmean
 from typing import Any
 
@@ -34,7 +35,7 @@ class Metrics(ChunkCallback):
             row |= info_means(pending.episodes)
         if training.eval_return is not None:
             row["eval_return"] = training.eval_return
-        row |= {name: total / count for name, (total, count) in pending.metrics.items()}
+        row |= {name: total / count for name, (total, count) in pending.metrics.items()} | pending.counts
         for logger in training.trainer.loggers:
             logger.log_metrics(row, step=training.steps)
         self._pending, self._logged_steps = Report(), training.steps
@@ -44,9 +45,17 @@ class Metrics(ChunkCallback):
             [it.env_index, float(it.score), int(it.length), dict(it.info)] for it in self._pending.episodes
         ]
         metrics = {name: (float(total), int(count)) for name, (total, count) in self._pending.metrics.items()}
-        return {"episodes": episodes, "metrics": metrics, "logged_steps": self._logged_steps}
+        counts = dict(self._pending.counts)
+        return {
+            "episodes": episodes,
+            "counts": counts,
+            "metrics": metrics,
+            "logged_steps": self._logged_steps,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         episodes = [Episode(*episode) for episode in state_dict["episodes"]]
-        self._pending = Report(episodes=episodes, metrics=state_dict["metrics"])
+        self._pending = Report(
+            episodes=episodes, metrics=state_dict["metrics"], counts=Counter(state_dict["counts"])
+        )
         self._logged_steps = state_dict["logged_steps"]

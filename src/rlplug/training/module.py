@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,7 @@ class Training(LightningModule):
         rank = Team(
             trainer.global_rank, trainer.world_size, device, average, self._is_stopping, self._all_agree
         )
+        rank = replace(rank, devices=self.recipe.trainer.device_names)
         self.runner.start(self.job.setup.make_learner, rank)
         self._learners = len(self.runner.visit(lambda *_: None))
         if self.recipe.run.init_from is not None and not self.is_resuming:

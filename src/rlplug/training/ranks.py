@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,6 +21,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from rlplug.console import quiet_libraries
 from rlplug.errors import Stopped
 from rlplug.job import Job
+from rlplug.launchers import launcher
 from rlplug.machine import main_module
 from rlplug.watchdog import Watchdog
 
@@ -28,9 +30,9 @@ HANDOVER = "RLPLUG_RANK_JOB"
 
 def cluster(ranks: int) -> ClusterEnvironment:
     """Lightning's own search would also start MPI, wherever mpi4py is installed."""
-    if ranks > 1 and TorchElasticEnvironment.detect():
+    if launcher(ranks) == "torchrun":
         return TorchElasticEnvironment()
-    if ranks > 1 and SLURMEnvironment.detect():
+    if launcher(ranks) == "srun":
         return SLURMEnvironment(auto_requeue=False)
     return LightningEnvironment()
 
@@ -39,7 +41,7 @@ class OwnReductionDDP(DDPStrategy):
     """Launches ranks and sets up their process group. The update step averages gradients itself."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(timeout=timedelta(days=7))  # the watchdog knows better what has hung
         self._launching = ExitStack()
 
     @contextmanager

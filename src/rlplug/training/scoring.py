@@ -46,7 +46,9 @@ class Evaluation(ChunkCallback):
         if training.signal:
             return
         if training.owes_evaluation:
+            training.watchdog.is_paused = not trainer.is_global_zero  # the first rank watches itself
             mean = trainer.strategy.broadcast(self._score(training) if trainer.is_global_zero else None)
+            training.watchdog.is_paused = False
             if mean is None:  # a signal has come, which the next chunk would have reported
                 training.signal, trainer.should_stop = trainer.strategy.broadcast(training.own_signal), True
                 return

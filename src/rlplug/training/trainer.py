@@ -87,24 +87,26 @@ def _record_end(training: Training, error: BaseException) -> None:
 
 
 def _fit(job: Job, training: Training, callbacks: list[Callback], quiet: bool) -> None:
-    settings = training.recipe.trainer
+    recipe = training.recipe
+    # Not its precision, which would reach returns and log-probabilities too. `Trunk` sees to that.
+    settings = recipe.trainer.model_dump(exclude={"strategy", "precision"})
+    if training.runner.asynchronous:
+        settings |= {"accelerator": "cpu", "devices": 1}
     with ExitStack() as stack:
         for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)  # banners and tips
         strategy: Any = "auto"
-        if settings.ranks > 1 or settings.strategy == "ddp":
+        if recipe.ranks > 1 or recipe.trainer.strategy == "ddp":
             strategy = OwnReductionDDP()
             stack.enter_context(strategy.launching(job))
         if not quiet:
             callbacks = [*callbacks, stack.enter_context(closing(ProgressDisplay()))]
         trainer = Trainer(
-            # Not its precision, which would reach returns and log-probabilities too. `Trunk` sees to that.
-            **settings.model_dump(exclude={"strategy", "precision"}),
+            **settings,
             strategy=strategy,
-            benchmark=settings.accelerator == "cuda" or None,
             callbacks=callbacks,
-            plugins=[StreamingCheckpointIO(), cluster(settings.ranks)],
+            plugins=[StreamingCheckpointIO(), cluster(recipe.ranks)],
             max_epochs=-1,
             logger=False,
             enable_checkpointing=False,

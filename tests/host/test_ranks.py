@@ -1,0 +1,118 @@
+"""Real CPU ranks, started by rlplug, by torchrun and as SLURM would."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import rlplug
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+CPU = "--set trainer.accelerator=cpu --set run.threads=1"
+
+
+def learners(folder="run"):
+    return [it["state"] for it in torch.load(Path(folder, "checkpoints/latest.ckpt"))["learners"]]
+
+
+def assert_equal_weights_from_different_data(first, second):
+    torch.testing.assert_close(first["optimizers"], second["optimizers"], rtol=0, atol=0)
+    tensors = (
+        {key: it for key, it in own["algorithm"].items() if torch.is_tensor(it)} for own in (first, second)
+    )
+    torch.testing.assert_close(*tensors, rtol=0, atol=0)
+    seen = (own["collector"]["groups"][0]["inputs"]["observation"] for own in (first, second))
+    assert not torch.equal(*seen)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def finish(*processes):
+    outputs = [process.communicate(timeout=240) for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+
+
+def test_two_torchrun_nodes_solve_the_task_in_one_folder(shell):
+    nodes = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    job = f"-m rlplug run ppo --out run {CPU} --set network.normalize=true --set algorithm.epochs=8"
+    options = {"env": shell.environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    lines = (f"{nodes} --node-rank {rank} {job}".split() for rank in range(2))
+    finish(*[subprocess.Popen([sys.executable, *line], **options) for line in lines])
+    assert json.loads(Path("run/summary.json").read_text())["eval_return_mean"] >= 450
+    assert_equal_weights_from_different_data(*learners())
+
+
+EVERY_ALGORITHM = """
+import os, sys, rlplug
+for index, (name, changes) in enumerate({cases}):
+    os.environ["MASTER_PORT"] = str({ports}[index])
+    try:
+        rlplug.run(name, changes, out=name, quiet=True)
+    except SystemExit:  # on the second rank
+        pass
+"""
+
+
+def test_algorithms_whose_updates_vary_stay_in_lockstep_under_slurm(shell):
+    short = {"run.steps": 1200, "run.compile": "off", "trainer.accelerator": "cpu", "evaluation.episodes": 1}
+    early = short | {"algorithm.learning_starts": 1100, "algorithm.normalize_rewards": True}
+    cases = {"reinforce": short, "acer": early, "td3": early, "rainbow": early}
+    cases["ppo"] = short | {"algorithm.max_kl": 0.002}
+    script = EVERY_ALGORITHM.format(cases=list(cases.items()), ports=[free_port() for _ in cases])
+    job = {
+        "SLURM_NTASKS": "2",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_NTASKS_PER_NODE": "2",
+        "SLURM_NODEID": "0",
+    }
+    job |= {
+        "SLURM_NODELIST": "127.0.0.1",
+        "SLURM_JOB_ID": "1",
+        "SLURM_JOB_NAME": "job",
+        "SLURM_CPUS_PER_TASK": "1",
+    }
+    tasks = (shell.environment | job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01")
+    finish(
+        *[subprocess.Popen([sys.executable, "-c", script], env=it, stderr=subprocess.PIPE) for it in tasks]
+    )
+    for name in cases:
+        assert_equal_weights_from_different_data(*learners(name))
+        assert json.loads(Path(name, "summary.json").read_text())["updates"]
+
+
+def test_ranks_stop_together_resume_exactly_and_fail_together(shell, capsys):
+    job = f"run acer {CPU} --set trainer.devices=2 --set run.target_return=none --set run.steps=8000"
+
+    def second_rank_gets(number):
+        process = shell.start(f"{job} --out run --resume")
+        assert process.stdout.readline().startswith("Training")
+        (rank,) = psutil.Process(process.pid).children()
+        rank.send_signal(number)
+        process.communicate(timeout=60)
+        return process.returncode
+
+    assert second_rank_gets(signal.SIGTERM) == 128 + signal.SIGTERM
+    assert second_rank_gets(signal.SIGKILL) not in (0, None)
+    whole = rlplug.run("run/recipe.toml", out="whole", quiet=True)
+    assert rlplug.resume("run", quiet=True).summary["updates"] == whole.summary["updates"]
+    torch.testing.assert_close(
+        learners()[1]["optimizers"], learners("whole")[1]["optimizers"], rtol=0, atol=0
+    )
+    rlplug.resume("run", {"trainer.devices": 1, "run.steps": 8080}, quiet=True)
+    assert "had 2 workers or ranks, and now has 1" in capsys.readouterr().err
+
+
+def test_a_recipe_that_contradicts_the_launcher_is_refused(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "x")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(rlplug.UserError, match="has started 2 processes, and this job has 3 ranks"):
+        rlplug.run("ppo", {"trainer.devices": 3})
