@@ -187,10 +187,17 @@ def _at(nested: Any, path: tuple[Any, ...]) -> Any:
 
 
 def _flatten(space: Any, value: Any) -> Array:
-    if isinstance(space, gym.Discrete | gym.MultiDiscrete):
+    # Gymnasium's `flatten` would mark a wrong entry for a value outside the space, and is slow.
+    if isinstance(space, gym.Discrete):
+        index = (value if type(value) is int else int(np.asarray(value).item())) - int(space.start)
+        if not 0 <= index < space.n:
+            raise ValueError(f"{value} is not in {space}")
+        one_hot = np.zeros(space.n, np.float32)
+        one_hot[index] = 1
+        return one_hot
+    if isinstance(space, gym.MultiDiscrete):
         value = np.asarray(value).astype(np.int64).reshape(space.shape)
-        index, size = value - space.start, space.n if isinstance(space, gym.Discrete) else space.nvec
-        if ((index < 0) | (index >= size)).any():  # Gymnasium would mark another entry
+        if ((value < space.start) | (value >= space.start + space.nvec)).any():
             raise ValueError(f"{value} is not in {space}")
     return np.asarray(gym.flatten(space, value))
 

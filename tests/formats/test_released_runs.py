@@ -1,9 +1,11 @@
 """Run folders that a release wrote. They are never regenerated: later releases must still open them."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import rlplug
 from rlplug.recipe.validation import read_draft, validate
@@ -27,13 +29,14 @@ def test_a_released_run_gives_the_value_that_it_gave_then(name):
     assert validate(read_draft(folder / "recipe.toml")).algorithm.name in name
 
 
-@pytest.mark.parametrize("name", ["1/a2c-lstm", "1/rainbow"])
-def test_a_released_run_goes_on_from_its_weights(name, capsys):
-    folder = shutil.copytree(Path(__file__).parent / name, "run")
-    if not Path("run/checkpoints/latest.ckpt").exists():
-        pytest.fail("no latest")
-    before = torch.load("run/checkpoints/latest.ckpt")
-    changes = {"run.steps": before["steps"] + 40, "run.horizon": before["recipe"]["run"]["horizon"]}
-    run = rlplug.resume(folder, changes | {"evaluation.episodes": 1, "algorithm.lr": 1e-12}, quiet=True)
-    assert run.summary["steps"] > before["steps"]
+def test_a_run_of_format_1_goes_on_from_its_weights_optimiser_and_metrics(capsys):
+    folder = shutil.copytree(Path(__file__).parent / "1/dqn", Path("run"))
+    before, rows = torch.load(folder / "checkpoints/latest.ckpt"), (folder / "metrics.csv").read_text()
+    rlplug.resume(folder, {"run.steps": 480}, quiet=True)  # less than a new buffer's warm-up
+    after = torch.load(folder / "checkpoints/latest.ckpt")
+    assert (after["steps"], after["updates"]) == (480, before["updates"])
+    torch.testing.assert_close(
+        after["learner"]["optimizers"], before["learner"]["optimizers"], rtol=0, atol=0
+    )
+    assert (folder / "metrics.csv").read_text().startswith(rows)
     assert "episodes and any buffer start anew" in capsys.readouterr().err

@@ -5,6 +5,9 @@ import pytest
 import torch
 from gymnasium import spaces
 from tensordict.nn import TensorDictModule
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torchrl.envs import ExplorationType, set_exploration_type
 
 import rlplug
 from rlplug.gradient.collector import VectorCollector
@@ -25,8 +28,7 @@ ALGORITHMS = {
 CUDA = rlplug.Team(device="cuda:0")
 
 
-def gpu(test):
-    return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")(test))
+gpu = pytest.mark.gpu
 
 
 @pytest.fixture
@@ -50,6 +52,16 @@ def changes(register):
     return of
 
 
+class OneDevice(TorchDispatchMode):
+    """A CUDA graph cannot hold an upload from pageable memory, and would freeze a scalar from the host."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        devices = {it.device.type for it in tree_leaves((args, kwargs, result)) if torch.is_tensor(it)}
+        assert len(devices) <= 1, operation
+        return result
+
+
 def record_updates(learner, steps):
     """Advances a learner, and gives the batch and the objective of each update."""
     calls, update = [], learner.update
@@ -68,8 +80,12 @@ def test_an_update_keeps_to_its_device_and_reads_no_value_back(make_learner, cha
         truth = torch.Tensor.__bool__
         patch.setattr(torch.Tensor, "__bool__", lambda it: name == "ppo" if it.is_meta else truth(it))
         learner = make_learner(rlplug.Team(device="meta"), **changes(name), run__compile="off")
-    for batch, objective in calls[-2:]:
-        learner.update(batch, objective)
+    batches = [(batch.to("meta"), objective) for batch, objective in calls[-2:]]
+    seen = batches[0][0].reshape(-1).select(*learner.setup.spaces.fields, "is_init", strict=False)
+    with OneDevice(), set_exploration_type(ExplorationType.RANDOM):
+        for call in batches:
+            learner.update(*call)
+        assert learner.algorithm.policy(seen)["action"].is_meta
     assert all(update.state.mean.is_meta for update in learner.updates)
 
 
@@ -152,7 +168,7 @@ def test_a_small_network_stays_on_the_cpu_and_says_so(make_setup, capsys):
     assert "too small to gain from the GPU" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("device", ["cpu:0", pytest.param("cuda:0", marks=gpu(lambda: None).pytestmark)])
+@pytest.mark.parametrize("device", ["cpu:0", pytest.param("cuda:0", marks=gpu)])
 def test_workers_on_devices_share_weights_statistics_and_targets_through_main_memory(make_learner, device):
     """To rlplug, "cpu:0" is a device like any other that is not "cpu"."""
     changes = {"algorithm": {"name": "async-q", "target_period": 160}, "network__normalize": True}

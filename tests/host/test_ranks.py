@@ -63,7 +63,13 @@ for index, (name, changes) in enumerate({cases}):
 
 
 def test_algorithms_whose_updates_vary_stay_in_lockstep_under_slurm(shell):
-    short = {"run.steps": 1200, "run.compile": "off", "trainer.accelerator": "cpu", "evaluation.episodes": 1}
+    short = {
+        "run.steps": 1200,
+        "env.max_episode_steps": 20,
+        "run.compile": "off",
+        "trainer.accelerator": "cpu",
+        "evaluation.episodes": 1,
+    }
     early = short | {"algorithm.learning_starts": 1100, "algorithm.normalize_rewards": True}
     cases = {"reinforce": short, "acer": early, "td3": early, "rainbow": early}
     cases["ppo"] = short | {"algorithm.max_kl": 0.002}

@@ -23,6 +23,7 @@ class NewName(ReplayAlgorithm):
             trunk, values, EpsilonGreedy(Schedule(1, 0.05, self.settings.exploration_steps))
         )
         self.loss = DQNLoss(self.policy, action_space="categorical", double_dqn=True, loss_function="l2")
+        self.loss.set_keys(value="state_value")
         self.loss.make_value_estimator(gamma=self.settings.gamma)
         self.target = Follower(self.loss, "value_network")
 
