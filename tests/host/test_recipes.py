@@ -1,3 +1,4 @@
+import sys
 import tomllib
 from pathlib import Path
 
@@ -60,11 +61,6 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(text):
         ("env.id", "Taxi-v3", "env.id: Gymnasium has no environment 'Taxi-v3'. Did you mean 'Taxi-v4'?"),
         ("env.id", "ALE/Pnog-v5", "env.id: ale-py has no game 'ALE/Pnog-v5'. Did you mean 'ALE/Pong-v5'?"),
         ("env.id", "nowhere:Thing-v0", "env.id: cannot import 'nowhere'"),
-        (
-            "env.id",
-            "Hopper-v5",
-            'env.id: Hopper-v5 needs the mujoco extra. Run: pip install "gymnasium[mujoco]"',
-        ),
         ("env.kwargs.colour", 1, "env.kwargs: CartPole-v1 refuses them"),
         ("steps", 5, "steps: every setting belongs to a table"),
     ],
@@ -87,7 +83,7 @@ def test_a_mistake_names_its_source_and_key_and_leaves_no_folder(key, value, exp
         ),
         ({"env.kwargs.render_mode": None}, "one that TOML can hold"),
         ({"run.target_return": 1, "evaluation.period": 0}, "no evaluation would ever see"),
-        ({"algorithm.name": "a3c", "trainer.devices": 2}, "starts its own workers"),
+        ({"algorithm.name": "a3c", "trainer.num_nodes": 2}, "starts its own workers"),
         ({"algorithm.name": "a3c", "runner.workers": 10**6}, "too many"),
     ],
 )
@@ -138,7 +134,7 @@ def test_set_reads_toml_values_and_bare_words(text, value):
 def test_bundled_recipes_are_valid_and_found_from_any_folder(name):
     recipe = validate(read_draft(f"recipes/{name}.toml"))
     assert recipe.tables() == validate(read_draft(name)).tables()
-    assert bundled_recipes()[name].read_text().startswith("# ")
+    assert bundled_recipes()[name][0][0].read_text().startswith("# ")
 
 
 def test_the_resolved_recipe_states_everything_and_resolves_to_itself():
@@ -159,11 +155,16 @@ def test_only_a_long_run_is_compiled_and_only_where_there_is_a_compiler(make_set
     assert make_setup(run__compile="native").recipe.run.compile == "trace"
 
 
+def test_a_missing_extra_is_named(make_setup, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gymnasium.envs.mujoco.hopper_v5", None)
+    with pytest.raises(
+        rlplug.UserError, match=r'needs the mujoco extra. Run: pip install "gymnasium.mujoco."'
+    ):
+        make_setup(env__id="Hopper-v5")
+
+
 @pytest.mark.parametrize("entry", installed().of_kind("algorithm"), ids=lambda entry: entry.plugin.name)
 def test_a_recipe_needs_only_an_algorithm_an_environment_and_a_limit(entry):
-    tables = {
-        "algorithm": {"name": entry.plugin.name},
-        "env": {"id": "CartPole-v1"},
-        "run": {"minutes": 1e-9},
-    }
-    assert rlplug.run(tables, quiet=True).summary["steps"] > 0
+    env_id = "FrozenLake-v1" if "discrete" in entry.plugin.actions else "Pendulum-v1"
+    tables = {"algorithm": {"name": entry.plugin.name}, "env": {"id": env_id}, "run": {"minutes": 1e-9}}
+    assert rlplug.run(tables, {"runner": {"name": "sync"}}, quiet=True).summary["steps"] > 0
