@@ -1,11 +1,13 @@
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
-from rlplug import Array, Arrays, EnvironmentSource, Step, VectorEnv
+from rlplug import Array, Arrays, EnvironmentSource, Step, TransitionTable, VectorEnv
 from rlplug_gymnasium import GymnasiumSettings
 from rlplug_gymnasium.copies import Batch, open_batch
-from rlplug_gymnasium.maker import Maker
+from rlplug_gymnasium.maker import Maker, close, is_torchrl
 from rlplug_gymnasium.processes import Processes
+from rlplug_gymnasium.toy_text import read_table
 
 
 class GymnasiumSource(EnvironmentSource):
@@ -17,6 +19,17 @@ class GymnasiumSource(EnvironmentSource):
 
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
         return GymnasiumEnv((Processes if self.settings.subprocess else open_batch)(self.maker, num_envs))
+
+    def model(self) -> TransitionTable | None:
+        return self._table
+
+    @cached_property
+    def _table(self) -> TransitionTable | None:
+        env = self.maker()
+        try:
+            return None if is_torchrl(env) else read_table(env, self.settings.action_masks)
+        finally:
+            close(env)
 
 
 class GymnasiumEnv(VectorEnv):

@@ -50,3 +50,4 @@ from .spaces import Array as Array
 from .spaces import Arrays as Arrays
 from .spaces import Spaces as Spaces
 from .step import Step as Step
+from .transition_table import TransitionTable as TransitionTable

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlplug.spaces import Array, Arrays, Spaces
+
+if TYPE_CHECKING:
+    from rlplug.environment import EnvironmentSource
 
 
 class Agent(ABC):
@@ -36,6 +39,10 @@ class Agent(ABC):
     def value(self, observation: Any, *, mask: Any = None) -> float:
         """The agent's estimate of the discounted return from here. It leaves recurrent state as it is."""
         return float(self.value_batch(self._encode(observation, mask), np.array([self._first]))[0])
+
+    def files(self, source: "EnvironmentSource") -> dict[str, bytes]:
+        """What a finished run's folder should show of it, by file name."""
+        return {}
 
     def _encode(self, observation: Any, mask: Any) -> Arrays:
         spaces = self.spaces

@@ -13,6 +13,7 @@ from torchrl.envs import EnvBase
 from rlplug.learner import Episode
 from rlplug.spaces import Array, Arrays, Spaces
 from rlplug.step import Step, Tally
+from rlplug.transition_table import TransitionTable
 
 
 class VectorEnv(EnvBase):
@@ -135,6 +136,10 @@ class EnvironmentSource(ABC):
     def describe_score(self, score: float) -> dict[str, float]:
         """Other views of a mean return, by name, to show beside it."""
         return {}
+
+    def model(self) -> TransitionTable | None:
+        """For an environment whose observation is the number of its state."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Called when the run is over."""

@@ -153,12 +153,16 @@ def _with(setup: Setup, table: str, **changes: Any) -> Setup:
 
 def _with_periods(recipe: Recipe, is_resumed: bool) -> Recipe:
     run, evaluation = recipe.run, recipe.evaluation
-    log_period = run.log_period or min(max((run.steps or 200_000) // 200, 100), 10_000)
+    log_period = run.log_period or min(
+        max((run.steps or 200_000) // 200, 100), recipe.algorithm.load().longest_log_period
+    )
     horizon = run.horizon if is_resumed else run.horizon or run.steps
     run = run.model_copy(update={"horizon": horizon, "log_period": log_period})
     if evaluation.period is None:
         tenth = (run.steps or 0) // 10 if run.target_return is None else 0
-        evaluation = evaluation.model_copy(update={"period": max(tenth, 10_000)})
+        evaluation = evaluation.model_copy(
+            update={"period": max(tenth, 10_000, log_period if not run.log_period else 0)}
+        )
     return replace(recipe, run=run, evaluation=evaluation)
 
 

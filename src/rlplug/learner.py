@@ -140,6 +140,13 @@ class Learner(ABC):
 class Algorithm(ABC):
     """What an algorithm plugin implements."""
 
+    headline: ClassVar[str] = "episode_return"
+    """The metric that a run shows as it goes, and plots at its end."""
+    improves_policy: ClassVar[bool] = True
+    """False if it only evaluates a given one."""
+    longest_log_period: ClassVar[int] = 10_000
+    """Caps the default of `run.log_period`."""
+
     @classmethod
     @abstractmethod
     def make_learner(cls, setup: Setup) -> Learner: ...

@@ -52,6 +52,9 @@ class SavedRun:
     @cached_property
     def agent(self) -> Agent:
         setup = Setup(self.recipe(), self.spaces)
+        if not self.is_trusted:
+            own = (choice for choice in (setup.recipe.algorithm, setup.recipe.network) if choice)
+            refuse(self.folder, (name for choice in own for name in choice.settings.named_code()))
         with blame(self.draft), private_randomness():
             agent: Agent = setup.recipe.algorithm.load().make_agent(setup)
         agent.load_state_dict(self.contents["agent"])

@@ -192,7 +192,7 @@ def test_each_atari_frame_is_stored_once_and_comes_back_as_it_was_seen(make_lear
     assert torch.equal(stored["pixels"], expected["pixels"])
     assert torch.equal(stored["next", "pixels"], expected["next", "pixels"])
     column = learner.buffer.storage.state_dict()["columns"]["pixels"]
-    assert column["frames"].numel() == (500 + 4 * 2) * 84 * 84
+    assert sum(block.numel() for block in column["frames"].values()) == (500 + 4 * 2) * 84 * 84
     assert 0 < len(column["firsts"]) < expected["is_init"].sum() / 2  # a lost life costs nothing
 
 

@@ -27,7 +27,7 @@ class RunSettings(Settings):
     threads: PositiveInt | None = None
     """Torch threads of each worker or rank. Default: 1 for a small network, else its share of the cores."""
     log_period: PositiveInt | None = None
-    """Steps between rows of metrics. Default: `steps` / 200, kept between 100 and 10,000."""
+    """Steps between rows of metrics. Default: `steps` / 200, from 100 up to 10,000 with a network."""
     checkpoint_minutes: PositiveFloat = 5
     """Time between saves of the latest checkpoint."""
     hang_minutes: PositiveFloat = 30

@@ -10,6 +10,7 @@ from rlplug.job import Job, prepare
 from rlplug.learner import Learner, Team
 from rlplug.plugin import Plugin
 from rlplug.registry import PluginSource
+from rlplug.settings import GradientSettings
 from rlplug.testing.probes import GAMMA, Probes, diagnose
 from rlplug.testing.trial import Overrides, Trial, are_equal, checkpoint_of, undisturbed
 
@@ -57,7 +58,10 @@ def _check_learning(trial: Trial, job: Job) -> None:
             steps += learner.advance(steps, max(FIRST_LOOK, int(0.42 * steps)))
             is_finished = learner.report().finished
             agent.load_state_dict(learner.agent_state())
-            fault = diagnose(partial(fresh, agent.value), partial(fresh, agent.act, deterministic=True))
+            act = (
+                partial(fresh, agent.act, deterministic=True) if trial.plugin.load().improves_policy else None
+            )
+            fault = diagnose(partial(fresh, agent.value), act)
             right_since = 0 if fault else right_since or steps
             if is_finished or (right_since and steps >= 2 * right_since):
                 break
@@ -68,7 +72,9 @@ def _check_learning(trial: Trial, job: Job) -> None:
 
 def _check_tracing_and_resuming(trial: Trial, prepare_with: Any) -> None:
     def start(mode: str, horizon: int) -> closing[Learner]:
-        changes = {"run.compile": mode, "run.horizon": horizon, "algorithm.lr_schedule": "linear"}
+        changes = {"run.compile": mode, "run.horizon": horizon}
+        if issubclass(trial.plugin.settings, GradientSettings):
+            changes["algorithm.lr_schedule"] = "linear"
         return closing(prepare_with(changes).setup.make_learner(Team()))
 
     def go_on(learner: Learner, now: int, until: int) -> tuple[int, dict[str, Any]]:

@@ -25,6 +25,9 @@ class Probes(gymnasium.Env[Any, Any]):
     def __init__(self, is_continuous: bool) -> None:
         self.observation_space = spaces.Discrete(7)
         self.action_space = spaces.Box(-1, 1, (1,)) if is_continuous else spaces.Discrete(2)
+        # The model, in the form of Gymnasium's toy-text tasks.
+        self.P = [[[(1.0, *_outcome(state, action))] for action in range(2)] for state in range(7)]
+        self.initial_state_distrib = np.bincount(STARTS) / len(STARTS)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)
@@ -32,10 +35,14 @@ class Probes(gymnasium.Env[Any, Any]):
         return self.state, {}
 
     def step(self, action: Any) -> tuple[int, float, bool, bool, dict[str, Any]]:
-        state = self.state
-        reward = REWARDS[state] if state in REWARDS else 1 - 2 * abs(amount(action) - BEST_AMOUNTS[state])
-        self.state = LATE if state in (EARLY, CUT) else CONSTANT
-        return self.state, reward, self.state == CONSTANT, state == CUT, {}
+        is_cut = self.state == CUT
+        self.state, reward, terminated = _outcome(self.state, action)
+        return self.state, reward, terminated, is_cut, {}
+
+
+def _outcome(state: int, action: Any) -> tuple[int, float, bool]:
+    reward = REWARDS[state] if state in REWARDS else 1 - 2 * abs(amount(action) - BEST_AMOUNTS[state])
+    return (LATE, reward, False) if state in (EARLY, CUT) else (CONSTANT, reward, True)
 
 
 def amount(action: Any) -> float:
@@ -43,7 +50,7 @@ def amount(action: Any) -> float:
     return float(action[0]) if np.ndim(action) else action - 0.5
 
 
-def diagnose(value: Callable[[int], float], act: Callable[[int], Any]) -> str | None:
+def diagnose(value: Callable[[int], float], act: Callable[[int], Any] | None) -> str | None:
     """The first thing that is wrong with what an agent has learned, if any is."""
     constant, other, early, late, cut = (value(state) for state in range(5))
     ends = np.array([constant, other, late])
@@ -76,6 +83,8 @@ def diagnose(value: Callable[[int], float], act: Callable[[int], Any]) -> str | 
         if abs(cut) < TOLERANCE:
             return f"treats a time limit as a termination: only `terminated` ends the return. {found}"
         return f"bootstraps a time limit from another observation than the episode's last. {found}"
+    if act is None:
+        return None
     amounts = np.array([amount(act(state)) for state in BEST_AMOUNTS])
     if abs(amounts - list(BEST_AMOUNTS.values())).max() > 0.4:
         if amounts[0] > 0.4 and amounts[1] < -0.4:

@@ -27,6 +27,7 @@ class ProgressDisplay(ChunkCallback):
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._marks: deque[tuple[float, int]] = deque(maxlen=20)
         self._eval_return: float | None = None
+        self._headline = ""
         self._printed_at = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -40,6 +41,11 @@ class ProgressDisplay(ChunkCallback):
 
     def after_chunk(self, training: Training) -> None:
         self._returns.extend(episode.score for episode in training.report.episodes)
+        # A learner may give a mean in place of each episode, or have another headline.
+        for name in ("episode_return", training.recipe.algorithm.load().headline):
+            if name in training.report.metrics:
+                total, count = training.report.metrics[name]
+                self._headline = f"{name.removeprefix('episode_').replace('_', ' ')} {_short(total / count)}"
         if training.eval_return is not None:
             self._eval_return = training.eval_return
         is_last = training.trainer.should_stop
@@ -75,17 +81,27 @@ class ProgressDisplay(ChunkCallback):
         left = 0 if training.trainer.should_stop else max(left, 0)
         parts = [f"{training.steps:,} steps", f"{speed:,.0f}/s"]
         parts += [f"{timedelta(seconds=round(left))} left"] if left < math.inf else []
-        parts += [f"return {fmean(self._returns):,.1f}" if self._returns else "no episode yet"]
-        parts += [f"eval {self._eval_return:,.1f}"] if self._eval_return is not None else []
+        parts += [
+            self._headline
+            or (f"return {_short(fmean(self._returns))}" if self._returns else "no episode yet")
+        ]
+        parts += [f"eval {_short(self._eval_return)}"] if self._eval_return is not None else []
         done = max(
             training.steps / (run.steps or math.inf), training.seconds / (60 * (run.minutes or math.inf))
         )
         return done, " | ".join(parts)
 
 
-def learning_curve(rows: list[dict[str, float]], width: int = 60, height: int = 8) -> str:
-    """The training return against steps, in plain characters."""
-    points = [(row["steps"], row["episode_return"]) for row in rows if "episode_return" in row]
+def _short(value: float) -> str:
+    return f"{value:.3g}" if 0 < abs(value) < 1 else f"{value:,.1f}"
+
+
+def learning_curve(
+    rows: list[dict[str, float]], name: str = "episode_return", width: int = 60, height: int = 8
+) -> str:
+    """A metric against steps, in plain characters. Without that metric, the training return."""
+    name = name if any(name in row for row in rows) else "episode_return"
+    points = [(row["steps"], row[name]) for row in rows if name in row]
     if not points:
         return "No training episode finished."
     last = rows[-1]["steps"]
@@ -98,10 +114,11 @@ def learning_curve(rows: list[dict[str, float]], width: int = 60, height: int = 
     grid = [[" "] * width for _ in range(height)]
     for column, mean in means.items():
         grid[round((high - mean) / (high - low or 1) * (height - 1))][column] = "*"
-    labels = {height - 1: f"{low:,.1f}", 0: f"{high:,.1f}"}
+    labels = {height - 1: _short(low), 0: _short(high)}
     margin = max(map(len, labels.values()))
     lines = [
         f"{labels.get(index, ''):>{margin}} |{''.join(cells).rstrip()}" for index, cells in enumerate(grid)
     ]
     axis = [f"{'':{margin}} +{'-' * width}", f"{'':{margin}}  0{f'{last:,.0f} steps':>{width - 1}}"]
-    return "\n".join(["Training return", *lines, *axis])
+    title = "Training return" if name == "episode_return" else name.replace("_", " ").capitalize()
+    return "\n".join([title, *lines, *axis])

@@ -17,7 +17,14 @@ from rlplug.errors import Stopped
 from rlplug.evaluation import Evaluator
 from rlplug.job import Job
 from rlplug.learner import Runner
-from rlplug.run_folder import FORMAT_VERSION, checkpoint_path, find_checkpoint, read_checkpoint, write_summary
+from rlplug.run_folder import (
+    FORMAT_VERSION,
+    checkpoint_path,
+    find_checkpoint,
+    read_checkpoint,
+    replacing,
+    write_summary,
+)
 from rlplug.training.callbacks import Signals
 from rlplug.training.metrics import Metrics
 from rlplug.training.module import Training
@@ -58,6 +65,9 @@ def train(
             best = read_checkpoint(find_checkpoint(training.folder, None))
             job.agent.load_state_dict(best["agent"])
             score = evaluator.score(job.agent, job.setup.seed("final evaluation"), poll)
+            for name, content in job.agent.files(job.evaluation_source).items():
+                with replacing(training.folder / name) as file:
+                    file.write(content)
         except BaseException as error:
             _record_end(training, error)
             raise
@@ -65,7 +75,7 @@ def train(
         run = Run(training.folder, _summary(training, "finished", outcome), job.agent)
         write_summary(run.path, run.summary)
     if not quiet:
-        print(f"\n{learning_curve(run.metrics)}\n")
+        print(f"\n{learning_curve(run.metrics, training.recipe.algorithm.load().headline)}\n")
         print(f"Trained for {training.steps:,} steps in {training.seconds:,.1f} s.", end=" ")
         print(f"The best agent is from step {best['steps']:,}.")
         print(f"Evaluated return: {score}\nRun folder: {run.path}", flush=True)

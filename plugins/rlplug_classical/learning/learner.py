@@ -1,0 +1,247 @@
+"""Drives the compiled loop. A step is one action, drawn from the model or taken in the environment."""
+
+import math
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import psutil
+
+from rlplug import Array, Arrays, Learner, Report, Setup, TrainingError, UserError, VectorEnv
+from rlplug_classical.agent import Classical, LinearAgent, tensors
+from rlplug_classical.drawing import Model, generator
+from rlplug_classical.features import Matrix, States, make_features
+from rlplug_classical.learning import loop
+from rlplug_classical.learning import memory as names
+from rlplug_classical.learning.memory import Memory, Rule
+from rlplug_classical.learning.truth import Truth
+from rlplug_classical.policies import read_policy
+
+MOST_EQUATIONS = 4096
+STEPS_AT_ONCE = 20_000  # between two looks for a signal
+DIVERGENCE = 1e6  # times the largest reward or first weight
+FROM_THE_RECIPE = ("policy", "behaviour")
+
+
+class Experience(Classical, Learner):
+    has_action_values = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        settings, table = self.settings, self.table
+        self.features, self.states = make_features(settings, setup.spaces, table), States.of(setup.spaces)
+        power = settings.lr_power if settings.lr_schedule == "robbins-monro" else 0.0
+        self.rule = self.complete(
+            Rule(names.N_STEP, settings.gamma, settings.lr, power, self.features.lr_scale)
+        )
+        self.memory = self._make_memory(self.rule, setup.spaces.action_counts[0])
+        self.draws = table is not None and settings.use_model and self.features.of_states
+        self._first_size, self._updates = abs(self.memory.weights).max(initial=1), 0
+        self._all_allowed = np.ones(len(self.memory.allowed), bool)
+
+    @abstractmethod
+    def complete(self, rule: Rule) -> Rule:
+        """The method's own rule."""
+
+    @cached_property
+    def model(self) -> Model:
+        assert self.table is not None
+        return Model.of(self.table, ~self.table.is_terminal if self.rule.exploring_starts else None)
+
+    @cached_property
+    def env(self) -> VectorEnv:
+        return self.setup.make_env()
+
+    def advance(self, now: int, steps: int) -> int:
+        counters = self.memory.counters
+        counters[names.NOW] = now
+        while (left := now + steps - int(counters[names.NOW])) and not self.setup.team.is_stopping():
+            if self.draws:
+                loop.run(self.memory, self.rule, self.model, *self._by_state, min(left, STEPS_AT_ONCE))
+            else:
+                self._step_environment()
+        self._updates += steps - left
+        return steps - left
+
+    def report(self) -> Report:
+        counters, numbers = self.memory.counters, self.memory.numbers
+        report, self._updates = Report(updates=self._updates), 0
+        if not self.draws:
+            report.episodes = self.env.take_episodes()
+        elif ended := int(counters[names.ENDED]):  # too many to list
+            report.counts["episodes"] = ended
+            report.log("episode_return", float(numbers[names.SCORES]), ended)
+            report.log("episode_length", int(counters[names.LENGTHS]), ended)
+            counters[[names.ENDED, names.LENGTHS]] = numbers[names.SCORES] = 0
+        state = self.agent_state()
+        largest = float(state["values"].abs().max())
+        if not largest <= DIVERGENCE * max(self._first_size, numbers[names.LARGEST_REWARD]):
+            raise TrainingError(
+                f"The weights are diverging: the largest is {largest:.3g} by step {counters[names.NOW]:,}. "
+                "Lower algorithm.lr, though off-policy bootstrapping with features may diverge anyway."
+            )
+        report.log("largest_weight", largest)
+        if self.rule.average_reward_lr:
+            report.log("average_reward", float(numbers[names.AVERAGE_REWARD]))
+        if self._truth is not None:
+            self._agent.load_state_dict(state)
+            values, chances, _ = self._agent.consider(self._truth.states, self._truth.states)
+            self._truth.log(report, None if self.rule.average_reward_lr else values, chances)
+        return report
+
+    def agent_state(self) -> dict[str, Any]:
+        memory, rule = self.memory, self.rule
+        state: dict[str, Any] = {"values": memory.weights, "allowed": self.table and self.table.allowed}
+        state["features"] = self.features.rows if isinstance(self.features, Matrix) else None
+        if rule.fit == names.LEAST_SQUARES:
+            # A little ridge settles features that have not been seen, or that repeat others.
+            ridge = 1e-10 * max(abs(memory.matrix).max(), 1) * np.eye(len(memory.vector))
+            state["values"] = np.linalg.solve(memory.matrix + ridge, memory.vector)[:, None]
+        if rule.acting == names.FIXED:
+            state["policy"] = memory.policy
+        elif rule.acting == names.SOFTMAX:
+            steps = (memory.counters[names.NOW] - memory.moved_at)[:, None]
+            state["preferences"] = memory.preferences + rule.actor_lr * steps * memory.advantages
+        return tensors(state)
+
+    def load_agent_state(self, state: dict[str, Any]) -> None:
+        if state["values"].shape != self.memory.weights.shape:
+            raise UserError(
+                "has state values where action values are needed, or the reverse", "run.init_from"
+            )
+        self.memory.weights[:] = state["values"].numpy()
+        self._first_size = abs(self.memory.weights).max(initial=1)
+        self.memory.numbers[names.LARGEST_REWARD] = self._first_size
+        if len(self.memory.preferences) and "preferences" in state:
+            self.memory.preferences[:] = state["preferences"].numpy()
+
+    def state_dict(self) -> dict[str, Any]:
+        arrays, counters = self.memory._asdict(), self.memory.counters
+        for key in ("indices", "amounts", "states", "actions", "rewards", "ratios", "is_first"):
+            arrays[key] = arrays[key][: counters[names.TIME] + 1]
+        state: dict[str, Any] = {
+            "memory": tensors({key: it for key, it in arrays.items() if key not in FROM_THE_RECIPE})
+        }
+        if not self.draws and counters[names.AGE] >= 0:
+            state |= {"pickle": self.env.save_simulators(), "tally": self.env.tally.state_dict()}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        for key, saved in state["memory"].items():
+            getattr(self.memory, key)[: len(saved)] = saved.numpy()
+        if "pickle" not in state:
+            return []
+        if state["pickle"] is not None and self.env.load_simulators(state["pickle"]):
+            self.env.tally.load_state_dict(state["tally"])
+            return []
+        self.restart_episodes()
+        return ["The episode under way starts anew: the simulator's state cannot be saved, or needs --trust."]
+
+    def restart_episodes(self) -> None:
+        self.memory.counters[names.AGE] = -1
+
+    def close(self) -> None:
+        if "env" in vars(self):
+            self.env.close()
+
+    def _step_environment(self) -> None:
+        memory, rule = self.memory, self.rule
+        if memory.counters[names.AGE] < 0:
+            seed = self.setup.seed(f"episodes after {memory.counters[names.NOW]}")
+            loop.begin(memory, rule, self._seen(self.env.restart(seed)))
+        slot = memory.counters[names.TIME] % len(memory.actions)
+        step = self.env.step_arrays(memory.actions[slot : slot + 1])
+        if not math.isfinite(reward := float(step.reward[0])):
+            raise TrainingError(f"The environment gave a reward that is {reward}.")
+        shown = {key: array[None] for key, array in step.final[0].items()} if step.final else step.observation
+        loop.step(memory, rule, reward, bool(step.terminated[0]), bool(step.final), self._seen(shown))
+        if step.final:
+            loop.begin(memory, rule, self._seen(step.observation))
+
+    def _seen(self, arrays: Arrays) -> loop.Seen:
+        vectors = arrays["observation"]
+        if not math.isfinite(vectors.sum()):
+            raise TrainingError("The environment gave an observation that is NaN or infinite.")
+        states = self.states.number(vectors) if self.states else np.array([-1])
+        indices, amounts = self.features(states if self.features.of_states else vectors)
+        allowed = arrays["action_mask"][0] if "action_mask" in arrays else self._all_allowed
+        return indices[0], amounts[0], int(states[0]), allowed
+
+    @cached_property
+    def _by_state(self) -> tuple[int, Array, Array, Array]:
+        assert self.table is not None
+        return self.table.time_limit or 0, *self.features(np.arange(self.table.states)), self.table.allowed
+
+    @cached_property
+    def _agent(self) -> LinearAgent:
+        return LinearAgent(self.setup)
+
+    @cached_property
+    def _truth(self) -> Truth | None:
+        if self.table is None or not self.features.of_states:
+            return None
+        policy = self.memory.policy if self.rule.acting == names.FIXED else None
+        # The best average reward is had by the best policy for a discount close enough to 1.
+        truth = Truth(
+            self.table, self.model, 0.999 if self.rule.average_reward_lr else self.rule.gamma, policy
+        )
+        return truth if truth.is_known else None
+
+    def _make_memory(self, rule: Rule, actions: int) -> Memory:
+        settings, size, width = self.settings, self.features.size, self.features.width
+        columns = actions if self.has_action_values else 1
+        length = 1 + (settings.longest_episode if rule.method == names.EPISODES else rule.n_step)
+        stored = settings.replay_capacity if rule.fit == names.REPLAY else 0
+        equations, actor = size * (rule.fit == names.LEAST_SQUARES), size * (rule.method == names.NATURAL)
+        traced = size * columns * (rule.method == names.TRACES)
+        if equations > MOST_EQUATIONS:
+            raise UserError(
+                f"takes up to {MOST_EQUATIONS:,} features, and there are {size:,}", "algorithm.fit"
+            )
+        if 16 * (width * (length + 2 * stored) + 2 * size * actions) > psutil.virtual_memory().total:
+            raise UserError(
+                "with longest_episode and replay_capacity, these do not fit in memory", "algorithm.features"
+            )
+        if np.size(settings.initial_weights) not in (1, size):
+            raise UserError(f"should be one number, or {size:,}", "algorithm.initial_weights")
+        policy = behaviour = np.zeros((0, actions))
+        if rule.acting == names.FIXED:
+            where = self.states, actions, self.table
+            policy = behaviour = read_policy(settings.policy, "algorithm.policy", *where)
+            if settings.behaviour is not None:
+                behaviour = read_policy(settings.behaviour, "algorithm.behaviour", *where)
+            if ((policy > 0) & (behaviour == 0)).any():
+                raise UserError("never takes an action that the policy does", "algorithm.behaviour")
+        memory = Memory(
+            random=generator(self.setup.seed("learning")),
+            counters=np.zeros(8, np.int64),
+            numbers=np.zeros(5),
+            weights=np.zeros((size, columns)),
+            visits=np.zeros((size * bool(rule.lr_power), columns)),
+            policy=policy,
+            behaviour=behaviour,
+            allowed=np.ones(actions, bool),
+            chances=np.zeros(actions),
+            indices=np.zeros((length, width), np.int64),
+            amounts=np.zeros((length, width)),
+            states=np.zeros(length, np.int64),
+            actions=np.zeros(length, np.int64),
+            rewards=np.zeros(length),
+            ratios=np.zeros(length),
+            is_first=np.zeros(length, bool),
+            seen=np.zeros((self.states.count if self.states and rule.first_visits else 0, columns), np.int64),
+            traces=np.zeros(traced),
+            live=np.zeros(traced, np.int64),
+            matrix=np.zeros((equations, equations)),
+            vector=np.zeros(equations),
+            stored_indices=np.zeros((2 * stored, width), np.int64),
+            stored_amounts=np.zeros((2 * stored, width)),
+            stored_terms=np.zeros((stored, 3)),
+            advantages=np.zeros((actor, actions)),
+            preferences=np.zeros((actor, actions)),
+            moved_at=np.zeros(actor, np.int64),
+        )
+        memory.weights[:] = np.reshape(settings.initial_weights, (-1, 1))
+        memory.counters[names.AGE] = -1
+        return memory
