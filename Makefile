@@ -21,6 +21,7 @@ docs: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet -r tests/benchmarks/requirements.txt
+	$(BIN)/python -m pip install --quiet --no-deps "bettermdptools>=0.9"  # it pins an old NumPy
 	$(BIN)/python tests/benchmarks/speed.py $(ROWS)
 
 $(VENV)/.installed: pyproject.toml

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import tomllib
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -179,11 +180,28 @@ def pfrl(recipe, watch):
         )
 
 
+def bettermdptools(recipe, watch):
+    from bettermdptools.algorithms.rl import RL
+
+    class Counted(gymnasium.Wrapper):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps % 1000 == 0:
+                watch.see(self.steps)
+            if self.steps == watch.steps:
+                raise StopIteration
+            return self.env.step(action)
+
+    with suppress(StopIteration):  # it counts episodes, which take some 30 steps or more
+        RL(Counted(gymnasium.make(recipe["env"]["id"]))).q_learning(n_episodes=watch.steps // 20)
+
+
 if __name__ == "__main__":
     peer, path, threads, steps = sys.argv[1:]
     torch.set_num_threads(int(threads))
     stopwatch = Stopwatch(int(steps))
-    {"SB3": sb3, "SBX": partial(sb3, package="sbx"), "PFRL": pfrl}[peer](
-        tomllib.loads(Path(path).read_text()), stopwatch
-    )
+    peers = {"SB3": sb3, "SBX": partial(sb3, package="sbx"), "PFRL": pfrl, "bettermdptools": bettermdptools}
+    peers[peer](tomllib.loads(Path(path).read_text()), stopwatch)
     print(json.dumps(stopwatch.rate()))

@@ -30,6 +30,7 @@ PEERS = {
     "dqn-cartpole": ["SB3", "SBX"],
     "dqn-pong": ["SB3"],
     "sac-pendulum": ["SB3", "SBX"],
+    "q-learning": ["bettermdptools"],
 }
 GPU_STEPS = {"a2c-pong": 40_000, "ppo-pong": 40_960, "dqn-pong": 8000, "sac-pendulum": 6000}
 
@@ -65,6 +66,12 @@ def measure(row, repeats, device, folder):
     resolved.write_text(timed("-m", "rlplug", "check", recipe, "--show", *changes)[0])
     settings = tomllib.loads(resolved.read_text())
     steps = settings["run"]["steps"] if device == "cpu" else GPU_STEPS[row]
+    if row == "q-learning":  # whose sides differ too much in speed to take the same number of steps
+        stepping = [*changes, "--set", "algorithm.use_model=false", "--set", "run.log_period=10000"]
+        ours(recipe, changes, "auto", steps // 4), ours(recipe, stepping, "auto", 20_000)  # fills the cache
+        sides = {"rlplug, on the table": partial(ours, recipe, changes, "auto", steps)}
+        sides["rlplug, stepping"] = partial(ours, recipe, stepping, "auto", 100_000)
+        return repeat(sides | {PEERS[row][0]: partial(theirs, PEERS[row][0], resolved, 1, 100_000)}, repeats)
     if device == "cpu":
         ours(recipe, changes, "native", steps // 4)  # fills the cache
     has_peers = find_spec("stable_baselines3") is not None
@@ -92,12 +99,12 @@ def repeat(sides, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "rows", nargs="*", metavar="ROW", help=f"default: {' '.join(PEERS)} buffers gradients"
+        "rows", nargs="*", metavar="ROW", help=f"default: {' '.join(PEERS)} buffers planning gradients"
     )
     parser.add_argument("--repeats", type=int, help="default: 3, or 1 with cuda")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
-    known = [*PEERS, "buffers", "gradients"] if options.device == "cpu" else [*GPU_STEPS]
+    known = [*PEERS, "buffers", "planning", "gradients"] if options.device == "cpu" else [*GPU_STEPS]
     if unknown := set(options.rows) - set(known):
         parser.error(f"unknown rows: {', '.join(unknown)}")
     rows, repeats = options.rows or known, options.repeats or (3 if options.device == "cpu" else 1)
@@ -117,7 +124,7 @@ def main():
             print(
                 f"| {row} | {name} | {speed} | {seconds:.1f} s | {peer_seconds / seconds:.2f} |", flush=True
             )
-    for script in [name for name in ("buffers", "gradients") if name in rows]:
+    for script in [name for name in ("buffers", "planning", "gradients") if name in rows]:
         print(f"\n{timed(HERE / f'{script}.py')[0]}")
 
 

@@ -1,12 +1,14 @@
 """Drives the compiled loop. A step is one action, drawn from the model or taken in the environment."""
 
 import math
+import sys
 from abc import abstractmethod
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import psutil
+from numba.core.event import Listener, install_listener
 
 from rlplug import Array, Arrays, Learner, Report, Setup, TrainingError, UserError, VectorEnv
 from rlplug_classical.agent import Classical, LinearAgent, tensors
@@ -24,6 +26,18 @@ DIVERGENCE = 1e6  # times the largest reward or first weight
 FROM_THE_RECIPE = ("policy", "behaviour")
 
 
+class _Notice(Listener):
+    is_given = False
+
+    def on_start(self, event: Any) -> None:
+        if not self.is_given:
+            print("Compiling the classical methods. Later runs will find them in the cache.", file=sys.stderr)
+        self.is_given = True
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
 class Experience(Classical, Learner):
     has_action_values = True
 
@@ -39,6 +53,19 @@ class Experience(Classical, Learner):
         self.draws = table is not None and settings.use_model and self.features.of_states
         self._first_size, self._updates = abs(self.memory.weights).max(initial=1), 0
         self._all_allowed = np.ones(len(self.memory.allowed), bool)
+
+    @classmethod
+    def make_learner(cls, setup: Setup) -> Learner:
+        """Loads or compiles its kernels now, so that the run's clock does not count it."""
+        learner, trial = cls(setup), cls(setup)
+        with install_listener("numba:compile", _Notice()):
+            if trial.draws:
+                loop.run(trial.memory, trial.rule, trial.model, *trial._by_state, 0)
+            else:
+                seen = np.zeros(0, np.int64), np.zeros(0), 0, trial._all_allowed
+                loop.begin(trial.memory, trial.rule, seen)
+                loop.step(trial.memory, trial.rule, 0.0, True, True, seen)
+        return learner
 
     @abstractmethod
     def complete(self, rule: Rule) -> Rule:
