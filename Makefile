@@ -5,7 +5,7 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 TORCH ?= 2.13.0
 RECIPE ?= recipes/a3c.toml
 
-.PHONY: run test docs benchmark
+.PHONY: run test test-all docs benchmark
 
 run: $(VENV)/.installed
 	$(BIN)/rlplug run $(RECIPE)
@@ -14,7 +14,10 @@ test: $(VENV)/.installed-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+test-all: test
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 docs: $(VENV)/.installed
 	$(BIN)/rlplug describe > docs/settings.md

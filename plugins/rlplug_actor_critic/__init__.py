@@ -90,7 +90,7 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
             actions=("discrete", "multi-discrete", "continuous"),
             defaults={"env": {"num_envs": 8}, "network": {}, "runner": {"name": runner}},
             trial={
-                "algorithm": {"lr": 0.01, "segment_steps": 16, "initial_std": 0.4},
+                "algorithm": {"lr": 0.01, "segment_steps": 8, "initial_std": 0.4},
                 "network.hidden": [16],
             },
         )

@@ -91,3 +91,16 @@ def improve(q: Array, policy: Array) -> Array:
     greedy = np.eye(q.shape[1])[q.argmax(1)] * np.isfinite(q).any(1, keepdims=True)
     stays = state_values(q, policy) >= best - 1e-9 * np.maximum(1, abs(best))
     return np.where(stays[:, None], policy, greedy)
+
+
+def reachable(model: Model) -> Array:
+    """Whether an episode can act in each state."""
+    offsets = model.offsets[:: model.actions]
+    is_reached = np.diff(model.cumulative_starts, prepend=0) > 0
+    pending = [] if is_reached.all() else is_reached.nonzero()[0].tolist()
+    while pending:
+        rows = slice(offsets[state := pending.pop()], offsets[state + 1])
+        found = model.next_states[rows][(model.probabilities[rows] > 0) & ~model.ends[rows]]
+        pending += set(found[~is_reached[found]].tolist())
+        is_reached[found] = True
+    return is_reached

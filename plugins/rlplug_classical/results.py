@@ -9,6 +9,8 @@ import numpy as np
 
 from rlplug import Array, TransitionTable
 from rlplug_classical.agent import LinearAgent
+from rlplug_classical.bellman import reachable
+from rlplug_classical.drawing import Model
 from rlplug_classical.policies import action_names
 from rlplug_classical.spreadsheets import as_text, to_csv
 
@@ -32,7 +34,7 @@ def describe(agent: LinearAgent, table: TransitionTable | None) -> dict[str, byt
     ) <= LATTICE_POINTS:
         side = int(LATTICE_POINTS ** (1 / len(bounds)) + 1e-9)
         inputs = np.array(list(product(*(np.linspace(low, high, side) for low, high in bounds))))
-        names = [" ".join(f"{it:.4g}" for it in point) for point in inputs]
+        names = [f"({' '.join(f'{it:.4g}' for it in point)})" for point in inputs]
         grid = (side, side) if len(bounds) == 2 else None
     if not len(inputs) or (agent.states and not agent.features.of_states):
         weights = agent.arrays["values"]
@@ -71,6 +73,8 @@ def describe(agent: LinearAgent, table: TransitionTable | None) -> dict[str, byt
     }
     if grid and len(inputs) <= MOST_CELLS:
         values, chances, _ = agent.consider(inputs, inputs if agent.states else None)
+        if table is not None and agent.states:
+            chances[~reachable(Model.of(table))] = 0
         files["values.svg"] = _picture(grid, names, values, chances, actions).encode()
     return files
 
@@ -78,7 +82,7 @@ def describe(agent: LinearAgent, table: TransitionTable | None) -> dict[str, byt
 def _picture(
     grid: tuple[int, int], names: list[str], values: Array, chances: Array, actions: list[str]
 ) -> str:
-    """Each cell has its value, as a number and a colour, and its likeliest actions."""
+    """Each cell has its value and its likeliest actions. Where no episode acts, it is grey."""
     goes_on: Any = chances.any(1)
     low, high = values[goes_on].min(), values[goes_on].max()
     height, width = CELL * grid[0], CELL * grid[1]
@@ -91,11 +95,13 @@ def _picture(
             LOW + (HIGH - LOW) * (values[state] - low) / (high - low or 1) if goes_on[state] else [205] * 3
         )
         likeliest = (chances[state] == chances[state].max()).nonzero()[0] if goes_on[state] else []
-        marks = "".join(ARROWS.get(actions[it], f" {actions[it]}") for it in likeliest) or "end"
+        marks = "".join(ARROWS.get(actions[it], f" {actions[it]}") for it in likeliest)
+        value = round(values[state], 3) + 0.0
+        label = "" if not goes_on[state] else f"{value:.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
         parts.append(
             f'<g transform="translate({CELL * column} {CELL * row})"><title>{escape(names[state])}</title>'
             f'<rect width="{CELL}" height="{CELL}" stroke="white" fill="#{bytes(map(int, colour)).hex()}"/>'
-            f'<text x="{CELL // 2}" y="22">{round(values[state], 3) + 0:.3g}</text>'
+            f'<text x="{CELL // 2}" y="22">{label}</text>'
             f'<text x="{CELL // 2}" y="40">{escape(marks.strip()[:7])}</text></g>'
         )
     return "\n".join([*parts, "</svg>\n"])

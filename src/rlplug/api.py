@@ -124,13 +124,15 @@ def run_draft(
         raise UserError("--resume needs --out, to know which run to continue.")
     limit_spinning()
     with ExitStack() as stack:
-        if out is not None and not resume:
+        has_begun = resume and out is not None and run_folder.has_begun(out)
+        if out is not None and not has_begun:
             run_folder.require_unused(out)
-        elif out is not None and run_folder.holds_run(out):
+        elif out is not None:
             if is_first_rank(recipe.ranks):
                 run_folder.lock(out, stack)
             if run_folder.checkpoint_path(out, "latest").exists():
                 return _continue(out, draft, quiet, trust, True, stack)
+            run_folder.require_false_start(out)
         runner = stack.enter_context(closing(recipe.runner.load()(recipe.runner.settings)))
         watchdog = stack.enter_context(closing(Watchdog(recipe.run.hang_minutes)))
         stack.enter_context(quiet_libraries())
@@ -140,7 +142,7 @@ def run_draft(
         from rlplug.training.trainer import train
 
         with blame_key(draft):
-            return train(job, runner, watchdog, out, quiet, starts_over=resume)
+            return train(job, runner, watchdog, out, quiet, starts_over=has_begun)
 
 
 def resume_folder(folder: Path, asked: Draft, quiet: bool, trust: bool) -> Run | None:

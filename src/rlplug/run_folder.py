@@ -33,8 +33,29 @@ def replacing(path: Path, writer: str = "") -> Iterator[IO[bytes]]:
         unfinished.unlink(missing_ok=True)
 
 
-def holds_run(path: Path) -> bool:
-    return (path / ".lock").exists() or (path / "checkpoints").is_dir()
+def has_begun(path: Path) -> bool:
+    return (path / "checkpoints").is_dir()
+
+
+def require_false_start(path: Path) -> None:
+    """Raises unless the folder, which has no latest checkpoint, is of a run that ended before its first."""
+    recipe, summary = path / "recipe.toml", path / "summary.json"
+    outcome = json.loads(summary.read_bytes()) if summary.exists() else {}
+    names = {file.name.partition(".")[0] for file in (path / "checkpoints").iterdir()}
+    is_ours = (
+        b"checkpoint_minutes" in recipe.read_bytes()
+        if recipe.exists()
+        else not (path / "metrics.csv").exists()
+    )
+    if (
+        not is_ours
+        or names - {"best", "latest", "parts"}
+        or outcome.get("status") == "finished"
+        or outcome.get("seconds", 0) > 600
+    ):
+        raise UserError(
+            f"{path} has no checkpoints/latest.ckpt to go on from, and what it holds is not overwritten."
+        )
 
 
 def require_unused(path: Path) -> None:

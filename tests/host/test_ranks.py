@@ -62,6 +62,7 @@ for index, (name, changes) in enumerate({cases}):
 """
 
 
+@pytest.mark.slow
 def test_algorithms_whose_updates_vary_stay_in_lockstep_under_slurm(shell):
     short = {
         "run.steps": 1200,
@@ -95,6 +96,7 @@ def test_algorithms_whose_updates_vary_stay_in_lockstep_under_slurm(shell):
         assert json.loads(Path(name, "summary.json").read_text())["updates"]
 
 
+@pytest.mark.slow
 def test_ranks_stop_together_resume_exactly_and_fail_together(shell, capsys):
     job = f"run acer {CPU} --set trainer.devices=2 --set run.target_return=none --set run.steps=8000"
 

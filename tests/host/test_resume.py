@@ -350,3 +350,17 @@ def test_kills_at_random_moments_lose_nothing(shell):
     assert_same("run", whole.path)
     assert column("run", "steps") == column(whole.path, "steps")
     assert not list(Path("run").rglob("*.partial"))
+
+
+def test_resume_starts_over_only_where_nothing_would_be_lost(train):
+    with pytest.raises(OSError, match="caught fire"):
+        train(env={"id": "Counter-v0", "kwargs": {"fail_at": 3}})
+    (path,) = Path("runs").iterdir()
+    short = {"run.steps": 80, "evaluation.episodes": 1}
+    assert rlplug.run("a2c", short, out=path, resume=True, quiet=True).summary["status"] == "finished"
+    (path / "checkpoints/latest.ckpt").unlink()
+    Path("project/checkpoints").mkdir(parents=True)
+    Path("project/metrics.csv").write_text("mine")
+    for folder in (path, "project"):
+        with pytest.raises(rlplug.UserError, match="not overwritten"):
+            rlplug.run("a2c", short, out=folder, resume=True)

@@ -134,6 +134,7 @@ def test_sequences_are_consecutive_and_keep_what_the_policy_stored(make_learner)
     assert len(found) >= 8  # the two environments can be alike
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [{"name": "sync"}, {"name": "hogwild", "workers": 2}])
 def test_it_balances_cartpole_on_both_runners(runner):
     changes = {"runner": runner, "run.target_return": 200, "trainer.accelerator": "cpu"}

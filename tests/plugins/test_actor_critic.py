@@ -91,6 +91,7 @@ def test_the_best_action_is_found_in_every_kind_of_space(
     np.testing.assert_allclose(agent.act(observation_space.sample()), target, atol=0.35)
 
 
+@pytest.mark.slow
 def test_the_lstm_solves_a_memory_task_that_the_feed_forward_network_cannot(train):
     task = {
         "env__id": "Recall-v0",

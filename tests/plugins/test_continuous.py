@@ -81,5 +81,6 @@ def test_what_cannot_work_is_refused(make_setup, register):
         make_setup(algorithm__name="td3", env__id="Pendulum-v1", network__lstm=4)
 
 
+@pytest.mark.slow
 def test_the_sac_recipe_swings_up_the_pendulum():
     assert rlplug.run("sac", quiet=True).summary["eval_return_mean"] >= -200

@@ -221,6 +221,7 @@ class Casino(gymnasium.Env):
         return 1, self.np_random.normal(0, 3) if betting else 0.0, betting, False, {}
 
 
+@pytest.mark.slow
 def test_double_cuts_overestimation(make_learner, register):
     def mean_start_value(double, seed):
         algorithm = {"name": "dqn", "double": double, "epsilon_end": 1, "lr": 0.05, "loss": "squared"}
@@ -382,6 +383,7 @@ def test_what_cannot_work_is_refused(make_setup, changes, expected):
         make_setup(**{"algorithm__name": "dqn"} | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "async-q"])
 def test_the_recipes_solve_cartpole(name):
     assert rlplug.run(name, quiet=True).summary["eval_return_mean"] >= 400

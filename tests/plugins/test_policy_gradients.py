@@ -105,6 +105,7 @@ def test_ppo_with_an_lstm_remembers(train):
     assert train(**task, algorithm=settings, network__lstm=16).summary["eval_return_mean"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["ppo", "reinforce"])
 def test_the_recipe_solves_cartpole(recipe):
     assert rlplug.run(recipe, {"trainer.accelerator": "cpu"}, quiet=True).summary["eval_return_mean"] >= 475

@@ -45,6 +45,7 @@ def test_a_target_network_follows_the_servers_count(make_learner):
     assert copies == [0, 0, 1, 3]
 
 
+@pytest.mark.slow
 def test_its_own_ray_listens_on_loopback_only_conforms_and_trains_a3c_unchanged():
     from rlplug import testing
     from rlplug_ray import RaySettings

@@ -16,7 +16,7 @@ class Truth:
     def __init__(self, table: TransitionTable, model: Model, gamma: float, policy: Array | None) -> None:
         sweeps = min(MOST_WORK // len(table.rewards) + 1, MOST_SWEEPS)
         values, self.is_known = bellman.iterate(model, gamma, policy, np.zeros(table.states), 1e-10, sweeps)
-        self.states = (_reachable(model) & ~table.is_terminal).nonzero()[0]
+        self.states = (bellman.reachable(model) & ~table.is_terminal).nonzero()[0]
         self.values, self.is_optimal = values[self.states], policy is None
         self.q = bellman.action_values(model, values, gamma)[self.states]
 
@@ -26,15 +26,3 @@ class Truth:
         if self.is_optimal:
             chosen = self.q[np.arange(len(chances)), chances.argmax(1)]
             report.log("optimal_actions", float(np.isclose(chosen, self.values, 1e-7, 1e-9).mean()))
-
-
-def _reachable(model: Model) -> Array:
-    offsets = model.offsets[:: model.actions]
-    is_reached = np.diff(model.cumulative_starts, prepend=0) > 0
-    pending = [] if is_reached.all() else is_reached.nonzero()[0].tolist()
-    while pending:
-        rows = slice(offsets[state := pending.pop()], offsets[state + 1])
-        found = model.next_states[rows][(model.probabilities[rows] > 0) & ~model.ends[rows]]
-        pending += set(found[~is_reached[found]].tolist())
-        is_reached[found] = True
-    return is_reached

@@ -20,8 +20,7 @@ class Folder(Callback):
     """Makes the run folder or, for a resumed run, takes it back to its checkpoint."""
 
     def __init__(self, out: Path | None, starts_over: bool, stack: ExitStack) -> None:
-        self._out, self._stack = out, stack
-        self._starts_over = starts_over and out is not None and run_folder.holds_run(out)
+        self._out, self._starts_over, self._stack = out, starts_over, stack
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         recipe, path = pl_module.recipe, self._out

@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 
 from rlplug import run_folder
 from rlplug.agent import Agent
+from rlplug.console import notice
 from rlplug.evaluation import Evaluator
 from rlplug.training.callbacks import ChunkCallback
 from rlplug.training.module import Training
@@ -59,6 +60,8 @@ class Evaluation(ChunkCallback):
             self._save(training, -math.inf)
         if recipe.run.target_return is not None and self.best >= recipe.run.target_return:
             trainer.should_stop = True
+            if training.is_resuming and trainer.is_global_zero:
+                notice("The run has reached run.target_return. To go on, raise it or set it to none.")
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best}
