@@ -24,8 +24,8 @@ class Planner(Classical, Learner):
         super().__init__(setup)
         if self.table is None:
             raise UserError(
-                f"needs a transition table, and {setup.recipe.env.settings.id} has none, or has wrappers. "
-                "Try q-learning, which needs only steps.",
+                f"needs a transition table, and {setup.recipe.env.settings.id} has none, or has wrappers "
+                "or masks besides. Try q-learning, which needs only steps.",
                 "algorithm.name",
             )
         self.model, self.allowed, self.gamma = Model.of(self.table), self.table.allowed, self.settings.gamma

@@ -1,11 +1,12 @@
 from collections.abc import Callable
+from contextlib import closing
 from functools import cached_property
 from typing import Any
 
-from rlplug import Array, Arrays, EnvironmentSource, Step, TransitionTable, VectorEnv
+from rlplug import Array, Arrays, EnvironmentSource, Step, TransitionTable, UserError, VectorEnv
 from rlplug_gymnasium import GymnasiumSettings
-from rlplug_gymnasium.copies import Batch, open_batch
-from rlplug_gymnasium.maker import Maker, close, is_torchrl
+from rlplug_gymnasium.copies import Batch, Copies, open_batch
+from rlplug_gymnasium.maker import Maker
 from rlplug_gymnasium.processes import Processes
 from rlplug_gymnasium.toy_text import read_table
 
@@ -25,11 +26,11 @@ class GymnasiumSource(EnvironmentSource):
 
     @cached_property
     def _table(self) -> TransitionTable | None:
-        env = self.maker()
-        try:
-            return None if is_torchrl(env) else read_table(env, self.settings.action_masks)
-        finally:
-            close(env)
+        with closing(open_batch(self.maker, 1)) as batch:
+            try:
+                return read_table(batch.envs[0], batch.spaces.masked) if isinstance(batch, Copies) else None
+            except UserError as error:
+                raise UserError(f"its transition table is wrong: {error}", "env.id") from error
 
 
 class GymnasiumEnv(VectorEnv):

@@ -2,15 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
-from rlplug import TransitionTable
+from rlplug import TransitionTable, UserError
 
 MOVES = {"FrozenLakeEnv": "left down right up", "CliffWalkingEnv": "up right down left"}
 MOVES["TaxiEnv"] = "south north east west pickup dropoff"
 
 
-def read_table(env: Any, obeys_masks: bool) -> TransitionTable | None:
+def read_table(env: Any, is_masked: bool) -> TransitionTable | None:
     """None unless the table says all that stepping the environment would."""
     limit = None
     while env is not env.unwrapped:
@@ -27,25 +28,35 @@ def read_table(env: Any, obeys_masks: bool) -> TransitionTable | None:
     ):
         return None
     name = type(env).__name__
-    rows = [
-        (state, action, after, chance, reward, ends)
-        for state in range(both[0].n)
-        for action in range(both[1].n)
-        if not (obeys_masks and name == "TaxiEnv") or env.action_mask(state)[action]
-        for chance, after, reward, ends in env.P[state][action]
-    ]
+    if is_masked and name != "TaxiEnv":  # only stepping shows the masks
+        return None
+    try:
+        rows = [
+            (state, action, after, chance, reward, ends)
+            for state in range(both[0].n)
+            if not isinstance(env.P, dict) or state in env.P
+            for action in range(both[1].n)
+            if not is_masked or env.action_mask(state)[action]
+            for chance, after, reward, ends in env.P[state][action]
+        ]
+        starts = np.asarray(env.initial_state_distrib, np.float64).reshape(both[0].n)
+    except (LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            "P[state][action] should list (probability, next state, reward, terminated), and "
+            f"initial_state_distrib have an entry for each state: {type(error).__name__}: {error}"
+        ) from error
     # A state that is only ever entered at an episode's end may have rows that nothing follows.
-    starts = env.initial_state_distrib
     terminal = {row[2] for row in rows if row[5]} - {*starts.nonzero()[0]}
     terminal -= {row[2] for row in rows if not row[5] and row[0] not in terminal}
     grid = (
         (env.nrow, env.ncol) if name == "FrozenLakeEnv" else env.shape if name == "CliffWalkingEnv" else None
     )
-    return TransitionTable.from_columns(
-        list(zip(*(row for row in rows if row[0] not in terminal), strict=True)),
-        int(both[1].n),
-        starts,
-        time_limit=limit,
-        action_names=MOVES[name].split() if name in MOVES else None,
-        grid=grid,
+    if not (rows := [row for row in rows if row[0] not in terminal]):
+        return None
+    names = MOVES[name].split() if name in MOVES else None
+    table = TransitionTable.from_columns(
+        list(zip(*rows, strict=True)), int(both[1].n), starts, time_limit=limit, action_names=names, grid=grid
     )
+    if not is_masked and not table.allowed[~table.is_terminal].all():
+        raise UserError("P should list outcomes for each action of a state, or for none")
+    return table

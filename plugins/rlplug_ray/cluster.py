@@ -14,6 +14,7 @@ from rlplug_ray import RaySettings
 
 # Despite its name, the first keeps Ray on loopback on every system. A token keeps other users out.
 LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
+LOCAL["RAY_worker_niceness"] = "0"  # at Ray's 15, any other program would starve the run
 OBJECT_STORE_BYTES = 2**30  # only gradients and weights in flight; Ray would reserve a third of all memory
 
 

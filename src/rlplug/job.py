@@ -34,6 +34,7 @@ class Job:
     class Past(NamedTuple):
         folder: Path
         is_trusted: bool
+        """By the user's word. A signature on the recipe says nothing of the pickles, which have their own."""
         is_changed: bool
 
     setup: Setup

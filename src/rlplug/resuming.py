@@ -1,5 +1,6 @@
 """From a run folder, and what the user now asks for, to the job that continues it."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,9 @@ def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: boo
     saved = SavedRun(folder, "latest", asked, trust)
     before, draft = saved.recipe(), saved.draft
     vouched = validate(asked).named_code() if is_whole_recipe else []
-    if asked.env_function is not None:
-        vouched.append(before.env.settings.id)
     if not saved.is_trusted:
-        refuse(folder, (name for name in before.named_code() if name not in vouched))
+        named = before.named_code(has_env_function=asked.env_function is not None)
+        refuse(folder, (name for name in named if name not in vouched))
 
     given = {f"{table}.{key}" for table, keys in asked.tables.items() for key in keys}
     if is_whole_recipe:
@@ -35,19 +35,25 @@ def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: boo
         if name == "name" and str(value).lower() != draft.tables.get(table, {}).get(name, "").lower():
             raise UserError(f"{origin}: {key}: {folder} holds another run, and this cannot change in it.")
         if name and not is_settled and (value is not None or not is_whole_recipe):
+            if is_whole_recipe:
+                draft.override(key, None, origin)  # or an inner table would keep keys that it has lost
             draft.override(key, value, origin)
     draft.env_function = asked.env_function
-    _refuse_fixed(before, validate(draft, saved.spaces), draft)
+    # Once resolved, the number of environments may be rounded to what it was.
+    _refuse_fixed(before, validate(draft, saved.spaces), draft, but="env.num_envs")
 
     job = prepare(draft, is_resumed=True)
-    try:
-        assert job.agent is not None
-        job.agent.load_state_dict(saved.contents["agent"])
-    except (RuntimeError, ValueError, KeyError) as error:
-        job.close()
-        raise UserError(
-            f"The agent of {folder} does not fit the changed settings or spaces: {error}"
-        ) from error
+    with ExitStack() as on_failure:
+        on_failure.callback(job.close)
+        _refuse_fixed(before, job.setup.recipe, draft)
+        try:
+            assert job.agent is not None
+            job.agent.load_state_dict(saved.contents["agent"])
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise UserError(
+                f"The agent of {folder} does not fit the changed settings or spaces: {error}"
+            ) from error
+        on_failure.pop_all()
     changes = [
         {"steps": saved.steps, "key": key, "old": old, "new": new}
         for key, old, new in _differences(before, job.setup.recipe)
@@ -56,7 +62,7 @@ def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: boo
         "given": sorted(given) if is_whole_recipe else saved.contents.get("given", []),
         "changes": saved.contents.get("changes", []) + changes,
     }
-    return replace(job, history=history, resumes=Job.Past(folder, saved.is_trusted, bool(changes)))
+    return replace(job, history=history, resumes=Job.Past(folder, trust, bool(changes)))
 
 
 def _differences(before: Recipe, after: Recipe) -> list[tuple[str, Any, Any]]:
@@ -67,11 +73,16 @@ def _differences(before: Recipe, after: Recipe) -> list[tuple[str, Any, Any]]:
     return [(key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)]
 
 
-def _refuse_fixed(before: Recipe, after: Recipe, draft: Draft) -> None:
+def _refuse_fixed(before: Recipe, after: Recipe, draft: Draft, but: str = "") -> None:
     for key, old, new in _differences(before, after):
         table, name = key.split(".")
         owner = getattr(after, table)
-        if not (owner.settings if isinstance(owner, Choice) else owner).may_change(name):
+        is_resolved = key == "env.groups" and old is None  # format 1 had none
+        if not (
+            key == but
+            or is_resolved
+            or (owner.settings if isinstance(owner, Choice) else owner).may_change(name)
+        ):
             raise UserError(
                 f"{draft.origin(key)}: {key}: cannot change from {old!r} to {new!r} within a run. "
                 "A new run can start from this one's agent, with run.init_from."

@@ -155,6 +155,7 @@ def _verify(path: Path, contents: dict[str, Any]) -> None:
     with zipfile.ZipFile(path) as archive:
         if archive.testzip() or {"recipe", "spaces", "agent", "steps"} - contents.keys():
             raise zipfile.BadZipFile
+    json.dumps(contents["recipe"])  # in a set or in bytes, a name of code would be overlooked
 
 
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:

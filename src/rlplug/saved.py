@@ -71,8 +71,7 @@ class SavedRun:
         setup = Setup(recipe := self.recipe(), spaces)
         settings = evaluation_env_settings(recipe, draft)
         if not self.is_trusted:
-            own = settings.id if draft.env_function else None
-            refuse(self.folder, (name for name in settings.named_code() if name != own))
+            refuse(self.folder, recipe.named_code(has_env_function=draft.env_function is not None))
         with (
             blame(draft, "env.id"),
             closing(Evaluator(make_source(recipe, draft, settings), recipe.evaluation)) as evaluator,

@@ -111,6 +111,7 @@ def test_replayed_graphs_learn_what_plain_pytorch_does_without_waiting_for_the_d
     weights = []
     for mode in ("off", "trace"):
         learner = make_learner(CUDA, **settings, run__compile=mode)
+        first = learner.updates[0].weights.clone()
         for number, call in enumerate(calls * 2):
             torch.cuda.set_sync_debug_mode(
                 "error" if mode == "trace" and number >= len(calls) + 4 else "default"
@@ -119,8 +120,8 @@ def test_replayed_graphs_learn_what_plain_pytorch_does_without_waiting_for_the_d
                 learner.update(*call)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        weights.append(learner.updates[0].weights)
-    torch.testing.assert_close(*weights, rtol=1e-2, atol=1e-3)
+        weights.append(learner.updates[0].weights - first)
+    assert (weights[0] - weights[1]).norm() < 0.02 * weights[0].norm()
 
 
 @gpu
@@ -151,7 +152,7 @@ def test_groups_on_the_gpu_collect_what_one_does_on_the_cpu(make_setup, batch_de
     [
         {"algorithm__name": "a2c", "trainer__precision": "bf16-mixed", "network__lstm": 8},
         {"algorithm": {"name": "ppo", "segment_steps": 32}, "run__compile": "native"},
-        {"algorithm__name": "rainbow", "buffer__storage": "device"},
+        {"algorithm": {"name": "rainbow", "value_min": -3, "value_max": 1}, "buffer__storage": "device"},
         {"algorithm__name": "acer", "buffer__storage": "device", "trainer__strategy": "ddp"},
     ],
 )

@@ -364,3 +364,42 @@ def test_resume_starts_over_only_where_nothing_would_be_lost(train):
     for folder in (path, "project"):
         with pytest.raises(rlplug.UserError, match="not overwritten"):
             rlplug.run("a2c", short, out=folder, resume=True)
+
+
+def test_a_pickle_swapped_into_ones_own_run_is_not_read(train, capsys):
+    path = train().path
+    (simulator,) = path.glob("checkpoints/parts/*.pickle")
+    simulator.write_bytes(b"cos\nmkdir\n(Vran\ntR.")
+    rlplug.resume(path, {"run.steps": 440}, quiet=True)
+    assert "needs --trust" in capsys.readouterr().err
+    assert not Path("ran").exists()
+
+
+def test_passing_an_environment_vouches_for_nothing_else(train):
+    path = train().path / "checkpoints/latest.ckpt"
+    contents = torch.load(path)
+    for table, change, expected in (
+        ("env", {"id": "theirs:W", "wrappers": ["theirs:W"]}, "--trust"),
+        ("evaluation", {"env": {"wrappers": {"theirs:W"}}}, "damaged"),
+    ):
+        torch.save(contents | {"recipe": contents["recipe"] | {table: change}}, path)
+        with pytest.raises(rlplug.UserError, match=expected):
+            rlplug.resume(path.parents[1], env=tiny_envs.Chain)
+
+
+def test_the_best_agent_is_never_a_stale_one(train, signal_at):
+    changes = {"env": {"id": "Chain-v0", "num_envs": 2}, "evaluation__episodes": 1, "run__steps": 150}
+    signal_at(75, 75 + 75 + 10)
+    last_chunk = stopped(train, **changes, evaluation__period=100)
+    assert rlplug.resume(last_chunk, quiet=True).summary["best_steps"] == 150
+    extended = stopped(
+        rlplug.resume, train(**changes, evaluation__period=0).path, {"run.steps": 400}, quiet=True
+    )
+    assert rlplug.evaluate(extended)["steps"] == 170
+
+
+def test_a_key_that_has_left_an_inner_table_is_a_change():
+    tables = {"algorithm": {"name": "a2c"}, "env": {"id": "Chain-v0"}, "run": {"steps": 40}}
+    rlplug.run(tables, {"env.kwargs.actions": 2}, out="run", quiet=True)
+    with pytest.raises(rlplug.UserError, match=r"env\.kwargs: cannot change"):
+        rlplug.run(tables, {"env.kwargs": {}}, out="run", resume=True)

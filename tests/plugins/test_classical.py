@@ -7,10 +7,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlplug
+import tiny_envs
 from rlplug.job import prepare
 from rlplug.recipe.validation import read_draft
 from rlplug_classical import bellman
@@ -412,3 +414,32 @@ def test_a_malformed_file_is_explained(old, new, expected):
 def test_what_cannot_work_is_refused(name, env, rule, expected):
     with pytest.raises(rlplug.UserError, match=expected):
         learner_of(name, env, **rule)
+
+
+class Tabled(tiny_envs.Counter):
+    observation_space = Discrete(2)
+
+    def __init__(self, outcomes, starts=(1, 0), info=None):
+        self.P, self.initial_state_distrib, self.info = {0: [outcomes, outcomes]}, starts, info or {}
+
+    def reset(self, *, seed=None, options=None):
+        return 0, self.info
+
+    def step(self, action):
+        return 1, 5.0, True, False, {}
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "expected"),
+    [
+        ({"outcomes": [(2.0, 1, 5, True)]}, "state 0 and action 0 sum to 2"),
+        ({"outcomes": [(1.0, 7, 5, True)]}, "next state 7 is not among"),
+        ({"outcomes": [(1.0, 1)]}, "should list .probability, next state"),
+        ({"outcomes": [(1.0, 1, 5, True)], "starts": [0, 1]}, "in states that have actions"),
+        ({"outcomes": [(1.0, 1, 5, True)], "info": {"action_mask": [1, 0]}}, "or masks besides"),
+    ],
+)
+def test_an_environments_own_table_is_checked(register, kwargs, expected):
+    assert trained("value-iteration", register(Tabled, outcomes=[(1.0, 1, 5, True)]))[0].tolist() == [5, 0]
+    with pytest.raises(rlplug.UserError, match=expected):
+        learner_of("value-iteration", register(Tabled, **kwargs))

@@ -61,23 +61,12 @@ def read_table(path: str) -> TransitionTable:
         )
     names = {"state_names": list(states), "action_names": list(actions)}
     ends, first = np.zeros(len(columns[0]), bool), np.arange(len(states)) == 0
-    table = TransitionTable.from_columns([*columns, ends], len(actions), first, **names)
-    _settle_probabilities(path, table, names["state_names"], names["action_names"])
+    try:
+        table = TransitionTable.from_columns([*columns, ends], len(actions), first, **names)
+    except UserError as error:
+        raise UserError(f"{path}: {error}. A third can be written as 1/3.", KEY) from None
     # A misspelt next state would be one of these.
     if terminal := [names["state_names"][state] for state in table.is_terminal.nonzero()[0][:11]]:
         listed = ", ".join(map(repr, terminal[:10])) + ", ..." * (len(terminal) > 10)
         print(f"{path}: these states have no actions, and so end an episode: {listed}", file=sys.stderr)
     return table
-
-
-def _settle_probabilities(path: str, table: TransitionTable, states: list[str], actions: list[str]) -> None:
-    (pairs,) = table.allowed.ravel().nonzero()
-    sums = np.add.reduceat(table.probabilities, table.offsets[pairs])
-    if len(wrong := (abs(sums - 1) > 1e-5).nonzero()[0]):
-        state, action = divmod(pairs[wrong[0]], table.actions)
-        raise UserError(
-            f"{path}: the probabilities of state {states[state]!r} and action {actions[action]!r} sum to "
-            f"{sums[wrong[0]]:.6g}, not 1. A third can be written as 1/3.",
-            KEY,
-        )
-    table.probabilities[:] /= sums.repeat(np.diff(table.offsets)[pairs])

@@ -1,5 +1,6 @@
 """Keeps a GPU busy: CUDA graphs, and uploads that the host does not wait for."""
 
+import gc
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -34,8 +35,9 @@ class Replay:
         if self._calls <= WARM_UP_CALLS:
             return self._function()
         if self._calls == WARM_UP_CALLS + 1:
-            # Local to this thread, or NCCL's watchdog would count as a violation.
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            gc.collect()  # an earlier run's graph that was freed during the capture would spoil it
+            # A stream of its own keeps its cuBLAS workspace. Local errors let NCCL's watchdog be.
+            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
                 self._outputs = self._function()
         self._graph.replay()
         return self._outputs

@@ -97,14 +97,15 @@ class GradientLearner(Learner):
         while taken < steps:
             for schedule in self._schedules:
                 schedule.move_to(now + taken * in_lockstep)
-            for mirror in self._mirrors:
-                mirror.pull()
             if not team.all_agree(collector.fill(team.is_stopping)):
                 break
             batch = collector.collect()
             taken += collector.frames_per_batch
             self.own_steps += collector.frames_per_batch
             self.steps = now + taken * in_lockstep
+            # As late as can be: what another worker writes between this and the push is lost.
+            for mirror in self._mirrors:
+                mirror.pull()
             if (rewards := self.algorithm.reward_scale) is not None:
                 rewards.observe(batch, team)
             self.algorithm.learn(batch, self)

@@ -27,5 +27,6 @@ class Follower:
     def step(self, rate: float) -> None:
         """Moves each target this share of the way to its source."""
         torch._foreach_lerp_(self._targets, self._sources, rate)
+        torch.autograd.graph.increment_version(self._targets)  # CUDA's kernel leaves that out
         for target, source in self._buffers:
             target.copy_(source)

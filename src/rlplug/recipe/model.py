@@ -58,10 +58,12 @@ class Recipe:
     def choices(self) -> list[Choice]:
         return [table for table in vars(self).values() if isinstance(table, Choice)]
 
-    def named_code(self) -> list[str]:
+    def named_code(self, has_env_function: bool = False) -> list[str]:
         """What running it would import, beyond installed plugins."""
         changed = {key.lower(): value for key, value in self.evaluation.env.items()}
-        tables = [self.env.settings.model_copy(update=changed), *(it.settings for it in self.choices())]
+        env = self.env.settings.model_copy(update={"id": ""} if has_env_function else {})
+        others = (choice.settings for choice in self.choices() if choice is not self.env)
+        tables = [env, env.model_copy(update=changed), *others]
         return list(dict.fromkeys(name for table in tables for name in table.named_code()))
 
     def tables(self) -> dict[str, dict[str, Any]]:

@@ -31,6 +31,8 @@ class Folder(Callback):
             assert path is not None
             pl_module.folder = path
             (path / "summary.json").unlink(missing_ok=True)
+            if self._starts_over:
+                pl_module.checkpoint("best").unlink(missing_ok=True)
             run_folder.write_text(path / "recipe.toml", recipe.to_toml())
             # A save that was killed may have left blocks of a future that will now not happen.
             drop_unused_parts(path, pl_module.parts)

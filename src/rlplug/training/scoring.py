@@ -1,6 +1,7 @@
 """Periodic evaluation, and the best checkpoint."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -18,17 +19,21 @@ class Evaluation(ChunkCallback):
 
     def __init__(self, evaluator: Evaluator, agent: Agent | None) -> None:
         self.evaluator, self.agent = evaluator, agent
-        self.best = -math.inf
+        self.best, self._scored_at = -math.inf, 0
         self._best_saved = -math.inf
         """After a kill, best.ckpt can be from later than the checkpoint that the run resumed from."""
         self._unscored: dict[str, Any] | None = None
         """The agent in best.ckpt, if it has no score that new ones can be compared with."""
+        self._outdated: Path | None = None
+        """A best.ckpt that is only the last agent so far, which latest.ckpt has too."""
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         past = pl_module.job.resumes
         if past is not None and (path := run_folder.checkpoint_path(past.folder, "best")).exists():
             saved, recipe = run_folder.read_checkpoint(path), pl_module.recipe
-            if "eval_return" in saved and _protocol(saved["recipe"]) == _protocol(recipe.tables()):
+            if saved.get("eval_return") == -math.inf:
+                self._outdated = path
+            elif "eval_return" in saved and _protocol(saved["recipe"]) == _protocol(recipe.tables()):
                 self._best_saved = saved["eval_return"]
             elif recipe.evaluation.period:
                 self._unscored = saved["agent"]
@@ -37,12 +42,16 @@ class Evaluation(ChunkCallback):
         if trainer.is_global_zero:
             self.evaluator.open()  # if this fails, it should be now and not after hours of training
 
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero and self._outdated is not None:
+            self._outdated.unlink()
+
     def after_chunk(self, training: Training) -> None:
         trainer, recipe = training.trainer, training.recipe
         has_ended = trainer.should_stop and not training.signal
         # The last agent needs a score only if there is an earlier one to choose between.
         has_rival = max(self.best, self._best_saved) > -math.inf or self._unscored is not None
-        needs_last = has_ended and has_rival and training.steps > training.previous_steps
+        needs_last = has_ended and has_rival and training.steps > self._scored_at
         training.owes_evaluation |= training.has_crossed(recipe.evaluation.period) or needs_last
         if training.signal:
             return
@@ -54,6 +63,7 @@ class Evaluation(ChunkCallback):
                 training.signal, trainer.should_stop = trainer.strategy.broadcast(training.own_signal), True
                 return
             training.eval_return, training.owes_evaluation, self.best = mean, False, max(self.best, mean)
+            self._scored_at = training.steps
             if trainer.is_global_zero and mean >= self._best_saved:
                 self._save(training, mean)
         elif trainer.is_global_zero and has_ended and not has_rival:
@@ -64,10 +74,10 @@ class Evaluation(ChunkCallback):
                 notice("The run has reached run.target_return. To go on, raise it or set it to none.")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best}
+        return {"best": self.best, "scored_at": self._scored_at}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best = state_dict["best"]
+        self.best, self._scored_at = state_dict["best"], state_dict["scored_at"]
 
     def _save(self, training: Training, mean: float) -> None:
         self._best_saved = mean
