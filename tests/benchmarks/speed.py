@@ -99,13 +99,18 @@ def repeat(sides, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "rows", nargs="*", metavar="ROW", help=f"default: {' '.join(PEERS)} buffers saving planning gradients"
+        "rows",
+        nargs="*",
+        metavar="ROW",
+        help=f"default: {' '.join(PEERS)} buffers saving scaling planning gradients",
     )
     parser.add_argument("--repeats", type=int, help="default: 3, or 1 with cuda")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     known = (
-        [*PEERS, "buffers", "saving", "planning", "gradients"] if options.device == "cpu" else [*GPU_STEPS]
+        [*PEERS, "buffers", "saving", "scaling", "planning", "gradients"]
+        if options.device == "cpu"
+        else [*GPU_STEPS]
     )
     if unknown := set(options.rows) - set(known):
         parser.error(f"unknown rows: {', '.join(unknown)}")
@@ -126,7 +131,9 @@ def main():
             print(
                 f"| {row} | {name} | {speed} | {seconds:.1f} s | {peer_seconds / seconds:.2f} |", flush=True
             )
-    for script in [name for name in ("buffers", "saving", "planning", "gradients") if name in rows]:
+    for script in [
+        name for name in ("buffers", "saving", "scaling", "planning", "gradients") if name in rows
+    ]:
         print(f"\n{timed(HERE / f'{script}.py')[0]}")
 
 

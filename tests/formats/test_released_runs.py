@@ -14,6 +14,11 @@ VALUES = {
     "1/a2c-lstm": -0.02319316,
     "1/rainbow": 18.99129,
     "1/dqn-atari": 0.4335648,
+    "2/ppo": 0.7011805,
+    "2/acer": -77.55645,
+    "2/sac": -27.83221,
+    "2/td3": -29.4971,
+    "2/sarsa": 0.7079594,
 }
 
 
@@ -23,7 +28,9 @@ def test_a_released_run_gives_the_value_that_it_gave_then(name):
     agent = rlplug.load(folder)
     space = agent.spaces.observation_space
     observation = (
-        np.arange(np.prod(space.shape)).reshape(space.shape) % 7 * (30 if agent.spaces.has_images else 1)
+        np.arange(np.prod(space.shape, dtype=int)).reshape(space.shape)
+        % 7
+        * (30 if agent.spaces.has_images else 1)
     )
     assert agent.value(observation) == pytest.approx(VALUES[name], rel=1e-4)
     assert validate(read_draft(folder / "recipe.toml")).algorithm.name in name
@@ -40,3 +47,14 @@ def test_a_run_of_format_1_goes_on_from_its_weights_optimiser_and_metrics(capsys
     )
     assert (folder / "metrics.csv").read_text().startswith(rows)
     assert "episodes and any buffer start anew" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["2/ppo", "2/acer", "2/td3", "2/sarsa"])
+def test_a_run_of_format_2_goes_on_with_its_buffer_and_episodes(name, capsys):
+    folder = shutil.copytree(Path(__file__).parent / name, Path("run"))
+    before = torch.load(folder / "checkpoints/latest.ckpt")
+    run = rlplug.resume(
+        folder, {"run.steps": before["steps"] + 8, "run.compile": "off"}, trust=True, quiet=True
+    )
+    assert run.summary["updates"] > before["updates"]
+    assert "anew" not in capsys.readouterr().err

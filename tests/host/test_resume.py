@@ -303,7 +303,9 @@ def test_a_hang_ends_the_run(train, workers):
         rlplug.TrainingError, match="Worker 1 does not answer" if workers > 1 else "(?s)hung.*sleep"
     ):
         train(
-            **changes, env={"id": "Counter-v0", "kwargs": hanging}, run={"steps": 10**7, "hang_minutes": 0.04}
+            **changes,
+            env={"id": "Counter-v0", "kwargs": hanging},
+            run={"steps": 10**7, "hang_minutes": 0.04, "compile": "trace"},
         )
 
 
