@@ -4,6 +4,8 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # The release that development uses. `make test VENV=/tmp/old TORCH=2.11.0` tries another.
 TORCH ?= 2.13.0
 RECIPE ?= recipes/a3c.toml
+# The tests start dozens of processes, which would each compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-all docs benchmark
 
@@ -29,9 +31,9 @@ benchmark: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile "torch==$(TORCH)" --editable .
+	$(BIN)/python -m pip install --quiet "torch==$(TORCH)" --editable .
 	touch $@
 
 $(VENV)/.installed-tests: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test]"
+	$(BIN)/python -m pip install --quiet --editable ".[test]"
 	touch $@
