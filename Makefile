@@ -7,15 +7,20 @@ RECIPE ?= recipes/a3c.toml
 # The tests start dozens of processes, which would each compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all docs benchmark
+.PHONY: run test lint pytest test-all docs benchmark
 
 run: $(VENV)/.installed
 	$(BIN)/rlplug run $(RECIPE)
 
 test: $(VENV)/.installed-tests
+	$(MAKE) --no-print-directory -j2 lint pytest
+
+lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest:
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-all: test

@@ -84,7 +84,7 @@ def test_light_commands_answer_without_torch(shell, line, code, expected):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
-@pytest.mark.parametrize("number", ["SIGINT", "SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize("number", ["SIGINT", pytest.param("SIGTERM", marks=pytest.mark.slow), "SIGKILL"])
 def test_a_signal_saves_the_run_and_leaves_no_worker(shell, number):
     number = signal.Signals[number]
     process = shell.start(

@@ -84,6 +84,7 @@ def test_the_tutorial_runs_as_written(shell):
     assert float(python("-c", script).split()[-1]) > 50
 
 
+@pytest.mark.slow
 def test_a_record_from_a_script_reaches_workers_and_is_needed_again_to_load():
     from rlplug_actor_critic import ActorCriticSettings
     from rlplug_actor_critic.algorithm import ActorCritic

@@ -41,6 +41,7 @@ def test_two_lightning_ranks_see_different_data_and_keep_equal_weights(outside):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_outside_plugins_reach_hogwild_workers_which_each_learn_on_one_thread(outside):
     outside.environment.pop("OMP_NUM_THREADS", None)
     hogwild = "--set runner.name=hogwild --set runner.workers=3 --set network.name=squares"

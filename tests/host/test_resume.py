@@ -101,7 +101,7 @@ def test_an_evaluation_that_a_signal_cut_short_is_made_up(train, signal_at):
         assert column(resumed.path, name) == pytest.approx(column(whole.path, name))
 
 
-@pytest.mark.parametrize("subprocess", [False, True])
+@pytest.mark.parametrize("subprocess", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_extended_run_equals_a_longer_one(train, subprocess):
     changes = SMALL | {
         "env__id": "tiny_envs:Drifting",
@@ -204,6 +204,7 @@ def test_the_same_call_starts_continues_or_finds_the_run_finished(signal_at):
         rlplug.run("dqn", out="run", resume=True)
 
 
+@pytest.mark.slow
 def test_asynchronous_workers_resume_with_their_buffers_and_fewer_keep_the_agent(train, capsys):
     changes = {"algorithm": {"name": "dqn", **EARLY}, "runner": {"name": "hogwild", "workers": 2}}
     path = train(**changes, run__steps=3000).path
@@ -295,7 +296,7 @@ def test_a_full_disk_fails_the_run_and_keeps_the_last_checkpoint(train):
 
 
 @posix
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_hang_ends_the_run(train, workers):
     hanging = {"fail_at": 200, "failure": "hang", "only_in_workers_of": os.getpid() * (workers - 1)}
     changes = {"algorithm__name": "a3c", "runner__workers": workers, "evaluation__period": 0}

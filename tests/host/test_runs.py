@@ -129,6 +129,7 @@ def test_a_run_leaves_the_process_as_it_was_and_closes_every_environment(train, 
     assert (state(), opened) == (before, [])
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_its_own_environment_reaches_the_workers():
     Path("script.py").write_text(
         Path(tiny_envs.__file__).read_text()

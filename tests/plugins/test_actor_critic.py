@@ -69,6 +69,7 @@ def test_the_critic_finds_the_true_values(train, changes, values):
     assert {state: agent.value(state) for state in values} == pytest.approx(values, abs=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("observation_space", "action_space", "target"),
     [
