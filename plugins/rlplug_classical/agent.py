@@ -1,5 +1,6 @@
 """The agent of every classical method."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -77,7 +78,7 @@ class LinearAgent(Agent):
         ):
             raise ValueError(f"Its weights are {shape}, and there are {self.features.size} features")
 
-    def files(self, source: EnvironmentSource) -> dict[str, bytes]:
+    def files(self, source: EnvironmentSource) -> dict[str, Iterable[bytes]]:
         from rlplug_classical.results import describe
 
         return describe(self, source.model())

@@ -1,6 +1,6 @@
 """The values and the policy, as files for the run folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from html import escape
 from itertools import product
 from typing import Any
@@ -16,13 +16,13 @@ from rlplug_classical.spreadsheets import as_text, to_csv
 
 LATTICE_POINTS = 625
 MOST_CELLS = 2500
-ROWS_AT_ONCE = 20_000
+ROWS_AT_ONCE = 2000
 CELL = 52
 ARROWS = {"up": "↑", "right": "→", "down": "↓", "left": "←"}
 LOW, HIGH = np.array([255, 247, 220]), np.array([80, 170, 215])
 
 
-def describe(agent: LinearAgent, table: TransitionTable | None) -> dict[str, bytes]:
+def describe(agent: LinearAgent, table: TransitionTable | None) -> dict[str, Iterable[bytes]]:
     """For every state or, where observations are continuous, on a lattice over their bounds."""
     grid, actions = table and table.grid, action_names(table, agent.actions)
     inputs: Any = []
@@ -61,7 +61,7 @@ def describe(agent: LinearAgent, table: TransitionTable | None) -> dict[str, byt
     def best(chances: list[float]) -> str:
         return as_text(actions[chances.index(max(chances))]) if any(chances) else ""
 
-    files = {
+    files: dict[str, Iterable[bytes]] = {
         "values.csv": to_csv(
             ["state", "value", *(f"q({name})" for name in actions if has_q)],
             ([name, value, *q * has_q] for name, value, _, q in states()),
@@ -75,7 +75,7 @@ def describe(agent: LinearAgent, table: TransitionTable | None) -> dict[str, byt
         values, chances, _ = agent.consider(inputs, inputs if agent.states else None)
         if table is not None and agent.states:
             chances[~reachable(Model.of(table))] = 0
-        files["values.svg"] = _picture(grid, names, values, chances, actions).encode()
+        files["values.svg"] = [_picture(grid, names, values, chances, actions).encode()]
     return files
 
 

@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +59,8 @@ def as_text(name: str) -> str:
     return f"'{name}" if name.startswith(tuple("=+-@\t\r")) and not name[1:].isdigit() else name
 
 
-def to_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
-    file = io.TextIOWrapper(content := io.BytesIO(), "utf-8", newline="")
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(header)
-    writer.writerows(rows)
-    file.flush()
-    return content.getvalue()
+def to_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[bytes]:
+    pending = chain([header], rows)
+    while piece := list(islice(pending, 1000)):
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(piece)
+        yield text.getvalue().encode()

@@ -1,7 +1,7 @@
 """A trained agent, as users and the evaluation see it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,8 +40,8 @@ class Agent(ABC):
         """The agent's estimate of the discounted return from here. It leaves recurrent state as it is."""
         return float(self.value_batch(self._encode(observation, mask), np.array([self._first]))[0])
 
-    def files(self, source: "EnvironmentSource") -> dict[str, bytes]:
-        """What a finished run's folder should show of it, by file name."""
+    def files(self, source: "EnvironmentSource") -> dict[str, Iterable[bytes]]:
+        """What a finished run's folder should show of it, by file name. Each file comes in pieces."""
         return {}
 
     def _encode(self, observation: Any, mask: Any) -> Arrays:

@@ -67,7 +67,7 @@ def train(
             score = evaluator.score(job.agent, job.setup.seed("final evaluation"), poll)
             for name, content in job.agent.files(job.evaluation_source).items():
                 with replacing(training.folder / name) as file:
-                    file.write(content)
+                    file.writelines(content)
         except BaseException as error:
             _record_end(training, error)
             raise
