@@ -28,7 +28,10 @@ def describe(agent: LinearAgent, table: TransitionTable | None) -> dict[str, Ite
     inputs: Any = []
     if agent.features.of_states:
         assert agent.states is not None
-        names, inputs = agent.states.names(table), np.arange(agent.states.count)
+        inputs, ranges = np.arange(agent.states.count), agent.states.ranges
+        # A million names as text would take more memory than their values.
+        is_numbered = len(ranges) == 1 and not (table and table.state_names)
+        names: Any = ranges[0] if is_numbered else agent.states.names(table)
     elif (bounds := getattr(agent.features, "bounds", None)) is not None and 2 ** len(
         bounds
     ) <= LATTICE_POINTS:
@@ -51,7 +54,7 @@ def describe(agent: LinearAgent, table: TransitionTable | None) -> dict[str, Ite
             values, chances, q = agent.consider(part, part if agent.states else None)
             shown = np.where(agent.arrays["allowed"][part], q, None) if "allowed" in agent.arrays else q  # type: ignore[call-overload]
             columns = (
-                map(as_text, names[first : first + ROWS_AT_ONCE]),
+                map(as_text, map(str, names[first : first + ROWS_AT_ONCE])),
                 values.tolist(),
                 chances.tolist(),
                 shown.tolist(),
@@ -75,7 +78,7 @@ def describe(agent: LinearAgent, table: TransitionTable | None) -> dict[str, Ite
         values, chances, _ = agent.consider(inputs, inputs if agent.states else None)
         if table is not None and agent.states:
             chances[~reachable(Model.of(table))] = 0
-        files["values.svg"] = [_picture(grid, names, values, chances, actions).encode()]
+        files["values.svg"] = [_picture(grid, list(map(str, names)), values, chances, actions).encode()]
     return files
 
 
