@@ -23,8 +23,10 @@ def learners(folder="run"):
 
 def assert_equal_weights_from_different_data(first, second):
     torch.testing.assert_close(first["optimizers"], second["optimizers"], rtol=0, atol=0)
+    # Each rank keeps states of its own to probe, for a metric.
     tensors = (
-        {key: it for key, it in own["algorithm"].items() if torch.is_tensor(it)} for own in (first, second)
+        {key: it for key, it in own["algorithm"].items() if torch.is_tensor(it) and "probe" not in key}
+        for own in (first, second)
     )
     torch.testing.assert_close(*tensors, rtol=0, atol=0)
     seen = (own["collector"]["groups"][0]["inputs"]["observation"] for own in (first, second))
