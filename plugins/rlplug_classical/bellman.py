@@ -3,7 +3,8 @@
 import numpy as np
 
 from rlplug import Array, TrainingError
-from rlplug_classical.drawing import Model, kernel
+from rlplug.kit import kernel
+from rlplug_classical.drawing import Model
 
 
 @kernel

@@ -1,19 +1,11 @@
-"""Random numbers and draws from a transition table, for compiled code. Their state is one integer."""
+"""Draws from a transition table, for compiled code."""
 
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
-from numba.extending import register_jitable
 
 from rlplug import Array, TransitionTable
-
-# Reference counts, and copying tuples of arrays at each call, would cost far more than the arithmetic.
-# Such code cannot allocate.
-OPTIONS = {"_nrt": False, "forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-kernel = njit(cache=True, **OPTIONS)
-# Only for other compiled code to call. Wrappers for Python would take most of the time to compile.
-inner = register_jitable(**OPTIONS)
+from rlplug.kit import kernel, uniform
 
 
 class Model(NamedTuple):
@@ -32,20 +24,6 @@ class Model(NamedTuple):
         cumulative = np.cumsum(table.starts if starts is None else starts, dtype=np.float64)
         rows = table.next_states, table.probabilities, table.rewards, table.ends
         return cls(table.actions, table.offsets, *rows, cumulative / cumulative[-1])
-
-
-def generator(seed: int) -> Array:
-    return np.random.SeedSequence(seed).generate_state(1, np.uint64).view(np.int64)
-
-
-@kernel
-def uniform(state: Array) -> float:
-    """From 0 up to 1, by SplitMix64."""
-    mixed = np.uint64(state[0]) + np.uint64(0x9E3779B97F4A7C15)
-    state[0] = np.int64(mixed)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return float((mixed ^ (mixed >> np.uint64(31))) >> np.uint64(11)) / 2.0**53
 
 
 @kernel

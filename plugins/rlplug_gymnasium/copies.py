@@ -1,7 +1,7 @@
 """Copies of an environment, stepped in a plain loop. Nothing here imports torch."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol
 
@@ -102,7 +102,7 @@ class Copies:
         self._seeks_masks = settings.action_masks and bool(self.spaces.action_counts)
         observation, info = first.reset(seed=0)
         self._check([observation])
-        if self._seeks_masks and self._mask(0, observation, info) is not None:
+        if self._seeks_masks and find_mask(first, observation, info) is not None:
             self.spaces = Spaces(first.observation_space, first.action_space, masked=True)
         self._is_new = True
         opened.pop_all()
@@ -181,7 +181,6 @@ class Copies:
 
     def _take(self, envs: list[Any]) -> None:
         self.envs = envs
-        self._mask_methods = [_mask_method(env) for env in envs]
         self._takers = [env.get_wrapper_attr("take_earnings") for env in envs if self.settings.wrappers]
 
     def _play(self, arrays: Arrays, steps: int = 3) -> list[Arrays]:
@@ -202,7 +201,7 @@ class Copies:
             raise
         if self.spaces.masked:
             results = enumerate(zip(observations, infos, strict=True), ended or 0)
-            masks = [self._mask(index, *result) for index, result in results]
+            masks = [find_mask(self.envs[index], *result) for index, result in results]
             arrays[MASK] = np.array(
                 [encode_mask(self.spaces, self.settings.id, mask, ended is not None) for mask in masks]
             )
@@ -213,17 +212,14 @@ class Copies:
             )
         return arrays
 
-    def _mask(self, index: int, observation: Any, info: dict[str, Any]) -> Any:
-        if MASK in info:
-            return info[MASK]
-        if isinstance(observation, Mapping) and MASK in observation:
-            return observation[MASK]
-        return method() if (method := self._mask_methods[index]) else None
-
     def _check(self, observations: list[Any]) -> None:
         for observation in observations:
             check_observation(self.settings.id, self.spaces.observation_space, observation)
 
 
-def _mask_method(env: Any) -> Callable[[], Any] | None:
-    return env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+def find_mask(env: Any, observation: Any, info: Mapping[str, Any]) -> Any:
+    if MASK in info:
+        return info[MASK]
+    if isinstance(observation, Mapping) and MASK in observation:
+        return observation[MASK]
+    return env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else None

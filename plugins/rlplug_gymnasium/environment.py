@@ -3,9 +3,10 @@ from contextlib import closing
 from functools import cached_property
 from typing import Any
 
-from rlplug import Array, Arrays, EnvironmentSource, Step, TransitionTable, UserError, VectorEnv
+from rlplug import Array, Arrays, EnvironmentSource, Simulator, Step, TransitionTable, UserError, VectorEnv
 from rlplug_gymnasium import GymnasiumSettings
 from rlplug_gymnasium.copies import Batch, Copies, open_batch
+from rlplug_gymnasium.forks import Fork
 from rlplug_gymnasium.maker import Maker
 from rlplug_gymnasium.processes import Processes
 from rlplug_gymnasium.toy_text import read_table
@@ -56,6 +57,11 @@ class GymnasiumEnv(VectorEnv):
 
     def load_simulators(self, saved: bytes) -> bool:
         return self.copies.load(saved)
+
+    def fork(self, index: int) -> Simulator:
+        if not isinstance(self.copies, Copies):
+            raise UserError("planning needs a Gymnasium environment, without env.subprocess", "env.id")
+        return Fork(self.copies.envs[index], self.spaces.masked)
 
     def _counted(self, step: Step, raw_rewards: Array, infos: dict[int, dict[str, float]]) -> Step:
         self.tally(raw_rewards, step.final, infos)

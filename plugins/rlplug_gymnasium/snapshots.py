@@ -18,27 +18,27 @@ def take(envs: list[Any]) -> bytes | None:
     try:
         if len(cloudpickle.dumps(envs[0])) * len(envs) > MAX_BYTES:
             return None
-        return cloudpickle.dumps((envs, list(map(_plain_state, envs))))
+        return cloudpickle.dumps((envs, list(map(plain_state, envs))))
     except Exception:
         return None
 
 
 def restore(saved: Any) -> list[Any]:
     envs, expected = pickle.loads(saved)
-    if list(map(_plain_state, envs)) != expected:
+    if list(map(plain_state, envs)) != expected:
         raise ValueError("The pickle has dropped state")
     return envs
 
 
-def _plain_state(env: Any) -> list[dict[str, Any]]:
+def plain_state(env: Any, generators: bool = True) -> list[dict[str, Any]]:
     """The numbers, arrays and generators that an environment and its wrappers hold."""
     own = {}
     for key, value in vars(env).items():
-        if isinstance(value, np.random.Generator):
+        if generators and isinstance(value, np.random.Generator):
             own[key] = repr(value.bit_generator.state).encode()
         elif isinstance(value, int | float | np.generic | np.ndarray) and np.asarray(value).dtype != object:
             own[key] = np.asarray(value).tobytes()
-    return [own, *(_plain_state(env.env) if env is not env.unwrapped else [])]
+    return [own, *(plain_state(env.env, generators) if env is not env.unwrapped else [])]
 
 
 def seed_globally(seed: int) -> None:

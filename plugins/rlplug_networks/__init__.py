@@ -37,6 +37,15 @@ class A3cSettings(NatureSettings):
     hidden: list[Width] = Field(default_factory=lambda: [256])
 
 
+class ResNetSettings(NetworkSettings):
+    blocks: Annotated[int, Field(ge=0, le=100)] = 3
+    """Residual blocks, of two 3 x 3 convolutions each, after a first convolution."""
+    filters: Annotated[int, Field(gt=0, le=1024)] = 32
+    """In each convolution."""
+    batch_norm: bool = False
+    """Batch normalisation after each convolution. It suits only an algorithm that acts in evaluation mode."""
+
+
 def _for_vectors(spaces: "Spaces") -> int:
     return int(not spaces.has_images)
 
@@ -66,4 +75,10 @@ def rlplug_networks() -> Iterator[NetworkPlugin]:
         summary="The smaller convolutional network of Mnih et al. (2016)",
         settings=A3cSettings,
         implementation="rlplug_networks.networks:Cnn",
+    )
+    yield NetworkPlugin(
+        name="resnet",
+        summary="The residual tower of AlphaGo Zero, for boards",
+        settings=ResNetSettings,
+        implementation="rlplug_networks.resnet:ResNet",
     )

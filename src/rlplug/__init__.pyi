@@ -21,6 +21,7 @@ from .gradient.optimizers import OptimizerState as OptimizerState
 from .gradient.optimizers import optimizer_step as optimizer_step
 from .gradient.schedule import Schedule as Schedule
 from .gradient.schedule import horizon as horizon
+from .gradient.update import Update as Update
 from .learner import Algorithm as Algorithm
 from .learner import Episode as Episode
 from .learner import Learner as Learner
@@ -44,10 +45,12 @@ from .settings import EnvironmentSettings as EnvironmentSettings
 from .settings import Fraction as Fraction
 from .settings import GradientSettings as GradientSettings
 from .settings import NetworkSettings as NetworkSettings
+from .settings import OptimizerSettings as OptimizerSettings
 from .settings import Settings as Settings
 from .setup import Setup as Setup
 from .spaces import Array as Array
 from .spaces import Arrays as Arrays
 from .spaces import Spaces as Spaces
+from .step import Simulator as Simulator
 from .step import Step as Step
 from .transition_table import TransitionTable as TransitionTable

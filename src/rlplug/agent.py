@@ -9,7 +9,7 @@ import numpy as np
 from rlplug.spaces import Array, Arrays, Spaces
 
 if TYPE_CHECKING:
-    from rlplug.environment import EnvironmentSource
+    from rlplug.environment import EnvironmentSource, VectorEnv
 
 
 class Agent(ABC):
@@ -39,6 +39,9 @@ class Agent(ABC):
     def value(self, observation: Any, *, mask: Any = None) -> float:
         """The agent's estimate of the discounted return from here. It leaves recurrent state as it is."""
         return float(self.value_batch(self._encode(observation, mask), np.array([self._first]))[0])
+
+    def watch(self, env: "VectorEnv") -> None:  # noqa: B027
+        """Tells it which environments its batches come from, so that one that plans can copy them."""
 
     def files(self, source: "EnvironmentSource") -> dict[str, Iterable[bytes]]:
         """What a finished run's folder should show of it, by file name. Each file comes in pieces."""

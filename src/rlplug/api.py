@@ -23,6 +23,7 @@ from rlplug.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from rlplug.agent import Agent
+    from rlplug.saved import SavedRun
 
 Folder = str | os.PathLike[str]
 Checkpoint = Literal["best", "latest"] | None
@@ -86,13 +87,17 @@ def resume(
 
 
 def load(
-    run: Folder, checkpoint: Checkpoint = None, *, plugins: Iterable[PluginSource] = (), trust: bool = False
+    run: Folder,
+    checkpoint: Checkpoint = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    env: Callable[..., Any] | None = None,
+    plugins: Iterable[PluginSource] = (),
+    trust: bool = False,
 ) -> "Agent":
     """The agent of a run folder: by default the best, or the latest if none has been evaluated yet."""
     with quiet_libraries():
-        from rlplug.saved import SavedRun
-
-        return SavedRun(Path(run), checkpoint, read_draft({}, plugins=plugins), trust).agent
+        return _open(run, checkpoint, overrides or {}, env, plugins, trust).agent
 
 
 def evaluate(
@@ -101,16 +106,34 @@ def evaluate(
     *,
     episodes: int | None = None,
     seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
     env: Callable[..., Any] | None = None,
     plugins: Iterable[PluginSource] = (),
     trust: bool = False,
 ) -> dict[str, Any]:
     """Scores a saved agent, and gives what `rlplug eval --json` prints."""
+    options = {"evaluation.episodes": episodes, "run.seed": seed}
+    changes = {**(overrides or {}), **{key: value for key, value in options.items() if value is not None}}
     with quiet_libraries():
-        from rlplug.saved import SavedRun
+        saved = _open(run, checkpoint, changes, env, plugins, trust)
+        return saved.evaluate().to_json() | {"steps": saved.steps}
 
-        saved = SavedRun(Path(run), checkpoint, read_draft({}, plugins=plugins, env=env), trust)
-        return saved.evaluate(episodes, seed).to_json() | {"steps": saved.steps}
+
+def _open(
+    run: Folder,
+    checkpoint: Checkpoint,
+    overrides: Mapping[str, Any],
+    env: Callable[..., Any] | None,
+    plugins: Iterable[PluginSource],
+    trust: bool,
+) -> "SavedRun":
+    run_folder.find_checkpoint(Path(run), checkpoint)  # fails before torch is imported
+    from rlplug.saved import SavedRun
+
+    saved = SavedRun(Path(run), checkpoint, read_draft({}, plugins=plugins, env=env), trust)
+    if overrides:
+        saved.change(overrides, "overrides")
+    return saved
 
 
 def run_draft(
@@ -152,7 +175,10 @@ def resume_folder(folder: Path, asked: Draft, quiet: bool, trust: bool) -> Run |
         draft.read(folder / "recipe.toml")
         if not trust:
             refuse(folder, validate(draft).named_code())
-        draft.merge(asked.tables, "--set")
+        for key, origin in asked.origins.items():
+            table, _, name = key.partition(".")
+            if name:
+                draft.override(key, asked.tables[table].get(name), origin)
         draft.env_function = asked.env_function
         return run_draft(draft, folder, quiet, resume=True)
     run_folder.find_checkpoint(folder, "latest")

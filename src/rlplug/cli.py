@@ -92,6 +92,10 @@ def evaluate(
         Checkpoint | None, typer.Option(case_sensitive=False, help="Default: best.")
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Play other episodes than the run did.")] = None,
+    opponent: Annotated[
+        str | None, typer.Option(help="In a game: random, uct:SIMULATIONS, gtp:COMMAND or another run.")
+    ] = None,
+    assignments: SetOption = None,
     as_json: JsonOption = False,
     files: PluginOption = None,
     trust: TrustOption = False,
@@ -103,7 +107,10 @@ def evaluate(
         from rlplug.saved import SavedRun
 
         saved = SavedRun(run, checkpoint, _draft({}, None, files), trust)
-        score = saved.evaluate(episodes, seed)
+        options = {"evaluation.episodes": episodes, "run.seed": seed, "evaluation.env.opponent": opponent}
+        saved.change(dict(map(parse_assignment, assignments or [])), "--set")
+        saved.change({key: value for key, value in options.items() if value is not None}, "option")
+        score = saved.evaluate()
     text = f"Evaluated return of the agent from step {saved.steps:,}: {score}"
     print(json.dumps(score.to_json() | {"steps": saved.steps}) if as_json else text, file=output, flush=True)
 

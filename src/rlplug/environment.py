@@ -1,7 +1,8 @@
 """What an environment plugin provides: a batch of environments that is a TorchRL `EnvBase`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Binary, Categorical, Composite, MultiCategorical, Unbounded
 from torchrl.envs import EnvBase
 
-from rlplug.learner import Episode
+from rlplug.errors import UserError
+from rlplug.learner import Episode, info_means
 from rlplug.spaces import Array, Arrays, Spaces
-from rlplug.step import Step, Tally
+from rlplug.step import Simulator, Step, Tally
 from rlplug.transition_table import TransitionTable
 
 
@@ -31,6 +33,8 @@ class VectorEnv(EnvBase):
         self.spaces = spaces
         self.num_envs = num_envs
         self.tally = Tally(num_envs)
+        self.idle: set[int] = set()
+        """Copies whose episodes an evaluation no longer counts, so that a search need not work on them."""
         self._seed: int | None = None
         self._upcoming: Arrays = {}
 
@@ -79,9 +83,14 @@ class VectorEnv(EnvBase):
         """False if they would not go on exactly as the saved ones. They are then restarted."""
         return False
 
+    def fork(self, index: int) -> Simulator:
+        """One copy as it is now, for an agent that plans."""
+        raise UserError("its state cannot be copied, so no agent can plan in it", "env.id")
+
     def restart(self, seed: int | None) -> Arrays:
         """`reset_arrays`, forgetting the episodes under way."""
         self.tally.forget_unfinished()
+        self.idle.clear()
         return self.reset_arrays(seed)
 
     def take_episodes(self) -> list[Episode]:
@@ -137,6 +146,14 @@ class EnvironmentSource(ABC):
         """Other views of a mean return, by name, to show beside it."""
         return {}
 
+    def describe_episodes(self, episodes: list[Episode]) -> dict[str, float]:
+        """What an evaluation shows beside its mean return."""
+        return self.describe_score(fmean(it.score for it in episodes)) | info_means(episodes)
+
+    def faults(self) -> Iterable[str]:
+        """For the conformance kit: tests what else it promises, and words each breach as a predicate."""
+        return ()
+
     def model(self) -> TransitionTable | None:
         """For an environment whose observation is the number of its state."""
         return None
@@ -159,8 +176,8 @@ class SoleInstance(EnvironmentSource):
             self._env.close = lambda **_: None  # type: ignore[method-assign]
         return self._env
 
-    def describe_score(self, score: float) -> dict[str, float]:
-        return self.source.describe_score(score)
+    def describe_episodes(self, episodes: list[Episode]) -> dict[str, float]:
+        return self.source.describe_episodes(episodes)
 
     def close(self) -> None:
         env, self._env = self._env, None

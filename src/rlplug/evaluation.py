@@ -41,14 +41,12 @@ class Score:
 
     def __str__(self) -> str:
         parts = [f"{self.mean:,.2f} +/- {pstdev(self.returns):,.2f} over {len(self.returns)} episodes"]
-        parts += [f"{name.replace('_', ' ')} {value:,.2f}" for name, value in self.views.items()]
-        return ", ".join(parts + [f"{self.cut} cut at evaluation.max_steps"] * bool(self.cut))
-
-
-def info_means(episodes: list[Episode]) -> dict[str, float]:
-    """The mean of each `info` value, over the episodes that have it."""
-    keys = dict.fromkeys(key for episode in episodes for key in episode.info)
-    return {f"info_{key}": fmean(it.info[key] for it in episodes if key in it.info) for key in keys}
+        parts += [f"{self.cut} cut at evaluation.max_steps"] * bool(self.cut)
+        views = [
+            f"{name.replace('_', ' ')} {value:,.{0 if isinstance(value, int) else 2}f}"
+            for name, value in self.views.items()
+        ]
+        return ("\n  " if len(views) > 3 else ", ").join([", ".join(parts), *views])
 
 
 class Evaluator:
@@ -69,7 +67,7 @@ class Evaluator:
         """`poll` is called at every step, and may raise to give up. Training's randomness is untouched."""
         with private_randomness():
             seed_globally(seed)
-            env = self.open()
+            agent.watch(env := self.open())
             episodes: list[Episode] = []
             cut = 0
             # Each environment plays one episode a round. Taking the first to finish would favour short ones.
@@ -78,7 +76,7 @@ class Evaluator:
                 episodes += sorted(finished + unfinished, key=lambda episode: episode.env_index)
                 cut += len(unfinished)
         returns = [episode.score for episode in episodes]
-        views = self.source.describe_score(fmean(returns)) | info_means(episodes)
+        views = self.source.describe_episodes(episodes)
         return Score(returns, [episode.length for episode in episodes], cut, views)
 
     def _round(
@@ -88,6 +86,8 @@ class Evaluator:
         playing, finished = set(range(min(wanted, env.num_envs))), []
         for _ in range(self.settings.max_steps):
             poll()
+            if len(env.idle) + len(playing) < env.num_envs:
+                env.idle.update(set(range(env.num_envs)) - playing)
             observation = {key: observation[key] for key in agent.spaces.fields if key in observation}
             step = env.step_arrays(agent.act_batch(observation, first, self.settings.deterministic))
             observation, first = step.observation, step.terminated | step.truncated

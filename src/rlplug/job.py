@@ -89,7 +89,7 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, is_resumed
         setup = _with(setup, "run", compile=_compile_mode(setup, algorithm.planned_updates(setup)))
         agent = algorithm.make_agent(setup)
         weights = sum(value.numel() for value in agent.state_dict().values() if torch.is_tensor(value))
-        work = weights * getattr(setup.settings, "batch_size", 1)
+        work = weights * algorithm.weight_uses(setup)
         is_large = spaces.has_images or weights > SMALL_NETWORK or work > SMALL_UPDATE
         setup = _with(setup, "run", threads=recipe.run.threads or (setup.cores if is_large else 1))
         setup = _with(setup, "trainer", accelerator=_accelerator(recipe, is_large))

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from rlplug.errors import UserError
@@ -26,6 +27,12 @@ class Episode(NamedTuple):
     length: int
     info: Mapping[str, float] = {}
     """Numbers that the environment reported at its end."""
+
+
+def info_means(episodes: list[Episode]) -> dict[str, float]:
+    """The mean of each `info` value, over the episodes that have it."""
+    keys = dict.fromkeys(key for episode in episodes for key in episode.info)
+    return {f"info_{key}": fmean(it.info[key] for it in episodes if key in it.info) for key in keys}
 
 
 @dataclass
@@ -146,6 +153,8 @@ class Algorithm(ABC):
     """False if it only evaluates a given one."""
     longest_log_period: ClassVar[int] = 10_000
     """Caps the default of `run.log_period`."""
+    plans: ClassVar[bool] = False
+    """True if its agent needs `setup.environment`, for a model or for rules."""
 
     @classmethod
     @abstractmethod
@@ -154,11 +163,16 @@ class Algorithm(ABC):
     @classmethod
     @abstractmethod
     def make_agent(cls, setup: Setup) -> Agent:
-        """An untrained agent. `setup.environment` may be None. Raises `UserError` for a bad recipe."""
+        """An untrained agent. Unless it `plans`, `setup.environment` may be None. May raise `UserError`."""
 
     @classmethod  # noqa: B027
     def check_resources(cls, setup: Setup) -> None:
         """Raises `UserError` if its learners could not fit on this machine."""
+
+    @classmethod
+    def weight_uses(cls, setup: Setup) -> int:
+        """How often one update applies each weight, which says whether threads or a GPU would pay."""
+        return int(getattr(setup.settings, "batch_size", 1))
 
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:

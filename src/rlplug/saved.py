@@ -1,11 +1,14 @@
 """An agent in a checkpoint: its weights, with the recipe and the spaces that rebuild it."""
 
+import os
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rlplug.agent import Agent
+from rlplug.environment import EnvironmentSource
 from rlplug.errors import UserError
 from rlplug.evaluation import Evaluator, Score
 from rlplug.job import Job, make_source
@@ -37,6 +40,7 @@ class SavedRun:
         self.folder, self.asked = folder, asked
         self.contents = contents = read_checkpoint(find_checkpoint(folder, checkpoint))
         self.is_trusted = trust or is_own(contents)
+        self._chosen: list[str] = []
         self.steps: int = contents["steps"]
         self.spaces = Spaces.from_data(contents["spaces"])
         self.draft = Draft(str(folder), registry=asked.registry)
@@ -49,34 +53,49 @@ class SavedRun:
     def recipe(self) -> Recipe:
         return validate(self.draft, self.spaces)
 
+    def change(self, overrides: Mapping[str, Any], origin: str) -> None:
+        """Before the agent is first used. The code that these name is the user's own choice."""
+        named = self.recipe().named_code()
+        for key, value in overrides.items():
+            self.draft.override(key, os.fspath(value) if isinstance(value, Path) else value, origin)
+        self._chosen += [name for name in self.recipe().named_code() if name not in named]
+
     @cached_property
     def agent(self) -> Agent:
-        setup = Setup(self.recipe(), self.spaces)
-        if not self.is_trusted:
-            own = (choice for choice in (setup.recipe.algorithm, setup.recipe.network) if choice)
-            refuse(self.folder, (name for choice in own for name in choice.settings.named_code()))
+        recipe, source = self.recipe(), None
+        own = (choice for choice in (recipe.algorithm, recipe.network) if choice)
+        self._require_trust(name for choice in own for name in choice.settings.named_code())
         with blame(self.draft), private_randomness():
-            agent: Agent = setup.recipe.algorithm.load().make_agent(setup)
-        agent.load_state_dict(self.contents["agent"])
+            if recipe.algorithm.load().plans:
+                source = self._source(recipe, recipe.env.settings)
+            agent: Agent = recipe.algorithm.load().make_agent(Setup(recipe, self.spaces, source))
+        try:
+            agent.load_state_dict(self.contents["agent"])
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise UserError(f"The agent of {self.folder} does not fit these settings: {error}") from error
         return agent
 
-    def evaluate(self, episodes: int | None, seed: int | None) -> Score:
+    def evaluate(self) -> Score:
         """With nothing changed, this repeats the run's final evaluation."""
         draft, spaces = self.draft, self.spaces
-        for key, value in {"evaluation.episodes": episodes, "run.seed": seed}.items():
-            if value is not None:
-                draft.override(key, value, "option")
-        if self.asked.env_function is not None:
-            draft.use_env(self.asked.env_function)
         setup = Setup(recipe := self.recipe(), spaces)
-        settings = evaluation_env_settings(recipe, draft)
+        source = self._source(recipe, evaluation_env_settings(recipe, draft))
+        with closing(Evaluator(source, recipe.evaluation)) as evaluator:
+            with blame(draft, "env.id"):
+                found = evaluator.open().spaces
+                if (found.observations, found.action_space) != (spaces.observations, spaces.action_space):
+                    raise UserError(f"has {found}, and the agent was trained for {spaces}")
+            agent = self.agent
+            with blame(draft, "env.id"):
+                return evaluator.score(agent, setup.seed("final evaluation"))
+
+    def _source(self, recipe: Recipe, settings: Any) -> EnvironmentSource:
+        if (function := self.asked.env_function) is not None:
+            self.draft.use_env(function)
+        self._require_trust(settings.model_copy(update={"id": ""} if function else {}).named_code())
+        with blame(self.draft, "env.id"):
+            return make_source(recipe, self.draft, settings)
+
+    def _require_trust(self, names: Iterable[str]) -> None:
         if not self.is_trusted:
-            refuse(self.folder, recipe.named_code(has_env_function=draft.env_function is not None))
-        with (
-            blame(draft, "env.id"),
-            closing(Evaluator(make_source(recipe, draft, settings), recipe.evaluation)) as evaluator,
-        ):
-            found = evaluator.open().spaces
-            if (found.observations, found.action_space) != (spaces.observations, spaces.action_space):
-                raise UserError(f"has {found}, and the agent was trained for {spaces}")
-            return evaluator.score(self.agent, setup.seed("final evaluation"))
+            refuse(self.folder, (name for name in names if name not in self._chosen))

@@ -106,15 +106,9 @@ class NetworkSettings(Settings):
         return False
 
 
-class GradientSettings(Settings):
-    """What the `[algorithm]` table of every gradient algorithm has."""
+class OptimizerSettings(Settings):
+    """How an `Objective` is minimised."""
 
-    gamma: Fraction = 0.99
-    """Discount per step."""
-    normalize_rewards: bool = False
-    """Learn from rewards divided by the running size of the return. Scores and values stay raw."""
-    segment_steps: PositiveInt = 5
-    """Steps that each environment takes between two rounds of learning."""
     lr: PositiveFloat = 1e-3
     """Learning rate."""
     lr_schedule: Literal["constant", "linear"] = "constant"
@@ -131,4 +125,18 @@ class GradientSettings(Settings):
     """Longer gradients are scaled down to this norm; 0 for no limit."""
 
     def may_change(self, key: str) -> bool:
-        return key not in ("optimizer", "normalize_rewards")
+        return key != "optimizer"
+
+
+class GradientSettings(OptimizerSettings):
+    """What the `[algorithm]` table of every gradient algorithm has."""
+
+    gamma: Fraction = 0.99
+    """Discount per step."""
+    normalize_rewards: bool = False
+    """Learn from rewards divided by the running size of the return. Scores and values stay raw."""
+    segment_steps: PositiveInt = 5
+    """Steps that each environment takes between two rounds of learning."""
+
+    def may_change(self, key: str) -> bool:
+        return super().may_change(key) and key != "normalize_rewards"

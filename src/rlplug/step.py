@@ -1,7 +1,7 @@
 """What a batch of environments yields. Importing it needs no torch, which keeps their subprocesses small."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,6 +19,16 @@ class Step(NamedTuple):
     truncated: Array
     final: dict[int, Arrays]
     """The true last observation of each environment that terminated or was truncated, by its index."""
+
+
+class Simulator(Protocol):
+    """A private copy of one environment in mid-episode, for planning. Its luck is not the original's."""
+
+    def rewind(self) -> None:
+        """Goes back to the state that was copied."""
+
+    def step(self, action: Any) -> tuple[Any, float, bool, Array | None]:
+        """Takes a raw action. Gives the raw observation, the reward, whether it ended, and any mask."""
 
 
 class Tally:

@@ -3,7 +3,8 @@
 import math
 
 from rlplug import Array
-from rlplug_classical.drawing import draw, inner
+from rlplug.kit import inner
+from rlplug_classical.drawing import draw
 from rlplug_classical.learning.memory import (
     BEST,
     BOLTZMANN,

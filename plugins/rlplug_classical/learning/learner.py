@@ -11,8 +11,9 @@ import psutil
 from numba.core.event import Listener, install_listener
 
 from rlplug import Array, Arrays, Learner, Report, Setup, TrainingError, UserError, VectorEnv
+from rlplug.kit import generator
 from rlplug_classical.agent import Classical, LinearAgent, tensors
-from rlplug_classical.drawing import Model, generator
+from rlplug_classical.drawing import Model
 from rlplug_classical.features import Matrix, States, make_features
 from rlplug_classical.learning import loop
 from rlplug_classical.learning import memory as names

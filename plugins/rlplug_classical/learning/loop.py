@@ -1,7 +1,8 @@
 """One step of any method, whether a table or an environment gave it."""
 
 from rlplug import Array
-from rlplug_classical.drawing import Model, draw_row, draw_start, inner, kernel
+from rlplug.kit import inner, kernel
+from rlplug_classical.drawing import Model, draw_row, draw_start
 from rlplug_classical.learning import updates
 from rlplug_classical.learning.acting import choose
 from rlplug_classical.learning.memory import (

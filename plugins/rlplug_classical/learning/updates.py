@@ -1,7 +1,7 @@
 """Each update rule, once. `slot` is the newest step's place in the rings, and `later` its discount."""
 
 from rlplug import Array
-from rlplug_classical.drawing import inner, uniform
+from rlplug.kit import inner, uniform
 from rlplug_classical.learning.acting import bootstrap, catch_up, column_of, dot, estimate
 from rlplug_classical.learning.memory import (
     AVERAGE_REWARD,

@@ -19,7 +19,8 @@ from rlplug import (
     VectorEnv,
     suggest,
 )
-from rlplug_classical.drawing import Model, draw_row, draw_start, generator
+from rlplug.kit import generator
+from rlplug_classical.drawing import Model, draw_row, draw_start
 from rlplug_classical.mdps.from_csv import read_table
 from rlplug_classical.mdps.textbook import TASKS
 from rlplug_classical.settings import MdpSettings

@@ -14,7 +14,7 @@ class Objective(nn.Module):
     """One optimiser: the parameters that it moves, and the losses whose sum it minimises.
 
     `losses` are keys of the loss module's result; by default, all that begin with "loss".
-    `settings` is a `GradientSettings`; by default, the `[algorithm]` table.
+    `settings` is an `OptimizerSettings`; by default, the `[algorithm]` table.
     `loss` is a function of a batch to use in place of the whole loss module.
     """
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rlplug.settings import GradientSettings
+from rlplug.settings import OptimizerSettings
 
 
 class OptimizerState(NamedTuple):
@@ -19,7 +19,7 @@ class OptimizerState(NamedTuple):
     """For Adam, the weight that gradients have so far in the two averages: 1 - decay ** updates."""
 
 
-def adam(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientSettings) -> None:
+def adam(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: OptimizerSettings) -> None:
     """Kingma and Ba (2015), with both bias corrections moved onto scalars."""
     state.mean.lerp_(gradient, 1 - settings.momentum)
     _average_square(state, gradient, settings)
@@ -32,7 +32,7 @@ def adam(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: Gradient
     state.weights.addcdiv_(state.mean, divisor, value=-1)
 
 
-def rmsprop(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientSettings) -> None:
+def rmsprop(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: OptimizerSettings) -> None:
     """Epsilon is inside the root, as in Mnih et al. (2015, 2016) and unlike in `torch.optim.RMSprop`."""
     variance = _average_square(state, gradient, settings)
     if settings.optimizer == "centered-rmsprop":
@@ -42,7 +42,7 @@ def rmsprop(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: Gradi
     state.weights.addcdiv_(gradient, (variance + settings.optimizer_eps).sqrt_().mul_(1 / lr), value=-1)
 
 
-def sgd(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientSettings) -> None:
+def sgd(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: OptimizerSettings) -> None:
     """Momentum as a moving average, m = beta m + (1 - beta) g. Nesterov's form looks one step further."""
     direction = state.mean.lerp_(gradient, 1 - settings.momentum)
     if settings.optimizer == "nesterov":
@@ -50,13 +50,13 @@ def sgd(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientS
     state.weights.addcmul_(direction, lr, value=-1)
 
 
-def adagrad(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientSettings) -> None:
+def adagrad(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: OptimizerSettings) -> None:
     """Duchi et al. (2011). Here `square` is a sum."""
     divisor = state.square.addcmul_(gradient, gradient).sqrt().add_(settings.optimizer_eps)
     state.weights.addcdiv_(gradient, divisor.mul_(1 / lr), value=-1)
 
 
-def _average_square(state: OptimizerState, gradient: Tensor, settings: GradientSettings) -> Tensor:
+def _average_square(state: OptimizerState, gradient: Tensor, settings: OptimizerSettings) -> Tensor:
     decay = settings.square_decay
     return state.square.mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
 
@@ -71,5 +71,5 @@ RULES = {
 }
 
 
-def optimizer_step(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: GradientSettings) -> None:
+def optimizer_step(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: OptimizerSettings) -> None:
     RULES[settings.optimizer](state, gradient, lr, settings)

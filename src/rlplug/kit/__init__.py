@@ -1,22 +1,5 @@
-"""Public building blocks that several plugins share."""
+"""Public building blocks that several plugins share. __init__.pyi lists them; only some need numba."""
 
-from rlplug.kit.actions import JointActions
-from rlplug.kit.distributions import Categorical, Gaussian, SquashedGaussian
-from rlplug.kit.exploration import EpsilonGreedy, sometimes_random
-from rlplug.kit.layers import mask_scores, orthogonal
-from rlplug.kit.returns import advantages, discounted_sums
-from rlplug.kit.targets import Follower
+import lazy_loader
 
-__all__ = [
-    "Categorical",
-    "EpsilonGreedy",
-    "Follower",
-    "Gaussian",
-    "JointActions",
-    "SquashedGaussian",
-    "advantages",
-    "discounted_sums",
-    "mask_scores",
-    "orthogonal",
-    "sometimes_random",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

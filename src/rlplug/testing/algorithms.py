@@ -1,16 +1,18 @@
 """Does an algorithm learn known answers, trace faithfully and resume exactly?"""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
+from rlplug.evaluation import Evaluator
 from rlplug.job import Job, prepare
 from rlplug.learner import Learner, Team
 from rlplug.plugin import Plugin
 from rlplug.registry import PluginSource
-from rlplug.settings import GradientSettings
+from rlplug.settings import OptimizerSettings
 from rlplug.testing.probes import GAMMA, Probes, diagnose
 from rlplug.testing.trial import Overrides, Trial, are_equal, checkpoint_of, undisturbed
 
@@ -21,26 +23,51 @@ UPDATES = 12
 def check_algorithm(
     plugin: str | Plugin, overrides: Overrides = None, plugins: Iterable[PluginSource] = ()
 ) -> None:
-    """Trains it on tiny tasks, with discrete and with continuous actions where it takes them."""
+    """Trains it on tiny tasks, with discrete and with continuous actions where it takes them.
+
+    One whose trial names an environment is trained there instead, and must reach `run.target_return`.
+    """
     trial = Trial("algorithm", plugin, overrides, plugins)
     with undisturbed():
+        if "env.id" in trial.overrides:
+            job = partial(_prepare, trial, None)
+            _check_target(trial, job({}))
+            return _check_tracing_and_resuming(trial, job)
         for kind in {"discrete", "continuous"} & set(trial.plugin.actions):
-            job = partial(_prepare, trial, kind == "continuous")
+            job = partial(_prepare, trial, partial(Probes, kind == "continuous"))
             _check_learning(trial, job({}))
             _check_tracing_and_resuming(trial, job)
+    return None
 
 
-def _prepare(trial: Trial, is_continuous: bool, changes: dict[str, Any]) -> Job:
+def _prepare(trial: Trial, env: Callable[..., Any] | None, changes: dict[str, Any]) -> Job:
     keys = trial.plugin.settings.model_fields
-    fixed = {
-        "algorithm.name": trial.plugin.name,
-        "algorithm.gamma": GAMMA,
-        "runner": {"name": "sync"},
-    } | changes
+    fixed = {"algorithm.name": trial.plugin.name, "runner": {"name": "sync"}} | changes
+    fixed |= {"algorithm.gamma": GAMMA} if env else {}
     fixed = {
         key: value for key, value in fixed.items() if key.removeprefix("algorithm.") in (key, "name", *keys)
     }
-    return prepare(trial.draft({"run.steps": MOST_STEPS}, fixed, partial(Probes, is_continuous)))
+    return prepare(trial.draft({"run.steps": MOST_STEPS}, fixed, env))
+
+
+def _check_target(trial: Trial, job: Job) -> None:
+    recipe, steps, mean = job.setup.recipe, 0, -math.inf
+    target = recipe.run.target_return
+    trial.require(
+        target is not None, "names an environment in its trial, which then needs run.target_return."
+    )
+    assert job.agent is not None and recipe.run.steps is not None and target is not None
+    with (
+        closing(job.setup.make_learner(Team())) as learner,
+        closing(Evaluator(job.evaluation_source, recipe.evaluation)) as evaluator,
+    ):
+        while steps < recipe.run.steps and mean < target:
+            steps += learner.advance(steps, max(FIRST_LOOK, steps))
+            job.agent.load_state_dict(learner.agent_state())
+            mean = evaluator.score(job.agent, 0).mean
+    trial.require(
+        mean >= target, f"scores {mean:.2f} after {steps:,} steps, short of its target of {target}."
+    )
 
 
 def _check_learning(trial: Trial, job: Job) -> None:
@@ -73,7 +100,7 @@ def _check_learning(trial: Trial, job: Job) -> None:
 def _check_tracing_and_resuming(trial: Trial, prepare_with: Any) -> None:
     def start(mode: str, horizon: int) -> closing[Learner]:
         changes = {"run.compile": mode, "run.horizon": horizon}
-        if issubclass(trial.plugin.settings, GradientSettings):
+        if issubclass(trial.plugin.settings, OptimizerSettings):
             changes["algorithm.lr_schedule"] = "linear"
         return closing(prepare_with(changes).setup.make_learner(Team()))
 
@@ -89,7 +116,8 @@ def _check_tracing_and_resuming(trial: Trial, prepare_with: Any) -> None:
         while updates < UPDATES or half < getattr(job.setup.settings, "target_period", 0):
             half += learner.advance(half, 1)
             report = learner.report()
-            updates += UPDATES if report.finished or half > MOST_STEPS else report.updates
+            is_done = report.finished or half > (job.setup.recipe.run.steps or 0)
+            updates += UPDATES if is_done else report.updates
     with start("trace", 3 * half) as learner:
         middle, _ = go_on(learner, 0, half)
         with checkpoint_of(trial, learner) as load:

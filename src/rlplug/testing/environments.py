@@ -34,6 +34,8 @@ def check_environment(
     trial.subject = recipe.env.settings.id
     with undisturbed(), blame(draft, "env.id"):
         source, plays = make_source(recipe, draft, recipe.env.settings), []
+        for fault in source.faults():
+            trial.require(False, fault)
         count = 1 if recipe.env.settings.single_instance else 2
         for own in (source, cloudpickle.loads(cloudpickle.dumps(source))):  # as a worker gets it
             with closing(own.make(count, cores=1, training=False)) as batch:

@@ -4,8 +4,7 @@ from collections import Counter
 from statistics import fmean
 from typing import Any
 
-from rlplug.evaluation import info_means
-from rlplug.learner import Episode, Report
+from rlplug.learner import Episode, Report, info_means
 from rlplug.training.callbacks import ChunkCallback
 from rlplug.training.module import Training
 
@@ -35,6 +34,7 @@ class Metrics(ChunkCallback):
             row |= info_means(pending.episodes)
         if training.eval_return is not None:
             row["eval_return"] = training.eval_return
+            row |= {f"eval_{name}": value for name, value in training.eval_views.items()}
         row |= {name: total / count for name, (total, count) in pending.metrics.items()} | pending.counts
         for logger in training.trainer.loggers:
             logger.log_metrics(row, step=training.steps)

@@ -46,6 +46,8 @@ class Training(LightningModule):
         """What happened in the last chunk."""
         self.eval_return: float | None = None
         """The mean return of an evaluation that followed the last chunk."""
+        self.eval_views: dict[str, float] = {}
+        """What else the latest evaluation showed, on the first rank."""
         self.owes_evaluation = False
         self.signal = 0
         """The signal that some rank had received by the end of the last chunk."""

@@ -97,7 +97,9 @@ class Evaluation(ChunkCallback):
                 self.agent.load_state_dict(self._unscored)
                 self._best_saved, self._unscored = self.evaluator.score(self.agent, seed, poll).mean, None
             self.agent.load_state_dict(training.runner.learner.agent_state())
-            return self.evaluator.score(self.agent, seed, poll).mean
+            score = self.evaluator.score(self.agent, seed, poll)
+            training.eval_views = score.views
+            return score.mean
         except InterruptedError:
             return None
         finally:

@@ -1,0 +1,1 @@
+"""AlphaGo Zero (Silver et al., 2017)."""

@@ -1,0 +1,16 @@
+from .actions import JointActions as JointActions
+from .compiled import generator as generator
+from .compiled import inner as inner
+from .compiled import kernel as kernel
+from .compiled import scramble as scramble
+from .compiled import uniform as uniform
+from .distributions import Categorical as Categorical
+from .distributions import Gaussian as Gaussian
+from .distributions import SquashedGaussian as SquashedGaussian
+from .exploration import EpsilonGreedy as EpsilonGreedy
+from .exploration import sometimes_random as sometimes_random
+from .layers import mask_scores as mask_scores
+from .layers import orthogonal as orthogonal
+from .returns import advantages as advantages
+from .returns import discounted_sums as discounted_sums
+from .targets import Follower as Follower
