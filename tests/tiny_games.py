@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rlplug_search import GameSettings
 from rlplug_search.games.game import Game
 
 
@@ -53,3 +54,21 @@ class Graph(Game):
 
     def observation(self, state):
         return np.array([state == name for name in self.graph])
+
+
+# Each with the best first move, and its value.
+GRAPHS = {
+    "moves twice": ({"start": (0, 0, "again"), "again": (0, -1, 1)}, 1, 1),
+    "is answered": ({"start": (0, 0, "reply"), "reply": (1, -1, 1)}, 0, 0),
+    "second begins": ({"start": (1, 1, "again"), "again": (1, 1, -1)}, 1, 1),
+    "cycle": ({"start": (0, -1, "back"), "back": (1, 1, "start")}, 1, 0),
+    "sees the die": ({"start": (0, 0.5, ["a", "b"]), "a": (0, 1, -1), "b": (0, -1, 1)}, 1, 1),
+    "gamble": ({"start": (0, 0.4, [1, 1, -1, -1, 0])}, 0, 0.4),
+}
+
+
+def graph_game(name):
+    game = Graph(GameSettings(id=name))
+    game.graph, best, value = GRAPHS[name]
+    game.has_chance, game.max_moves = True, 12
+    return game, best, value

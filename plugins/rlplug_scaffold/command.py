@@ -17,6 +17,7 @@ class Kind(StrEnum):
     algorithm = "algorithm"
     buffer = "buffer"
     environment = "environment"
+    game = "game"
     network = "network"
 
 
@@ -43,10 +44,14 @@ def new(
     targets = {path: Path("src", module, path.name) for path in source.glob("*.py")}
     targets[source / "recipe.toml"] = Path("src", module, "recipes", f"{name}.toml")
     targets |= {path: Path(path.stem.replace("test_", "tests/test_")) for path in TEMPLATES.glob("*.in")}
+    targets |= {
+        path: Path("tests", path.stem) for path in source.glob("test_*.in")
+    }  # in the shared one's place
     words = {
         "new-name": name,
         "rlplug_new_name": module,
         "NewName": name.title().replace("-", ""),
+        "check_new_kind": f"check_{Kind.environment if kind is Kind.game else kind}",
         "new_kind": kind,
     }
     try:

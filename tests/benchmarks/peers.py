@@ -198,10 +198,34 @@ def bettermdptools(recipe, watch):
         RL(Counted(gymnasium.make(recipe["env"]["id"]))).q_learning(n_episodes=watch.steps // 20)
 
 
+def open_spiel(recipe, watch):
+    """As in rlplug's run: games against a random player, from both sides, after random opening moves."""
+    import pyspiel
+
+    env, settings = recipe["env"], recipe["algorithm"]
+    game = pyspiel.load_game(f"go(board_size={env['size']})" if env["name"] == "go" else "connect_four")
+    count, constant = settings["simulations"], settings["exploration"] * 2**0.5
+    bot = pyspiel.MCTSBot(
+        game, pyspiel.RandomRolloutEvaluator(1, 0), constant, count, 10_000, False, 0, False
+    )
+    state, side, steps = game.new_initial_state(), 0, 0
+    random.seed(0)
+    while steps < watch.steps:
+        if state.is_terminal():
+            state, side = game.new_initial_state(), 1 - side
+        elif state.current_player() == side and state.move_number() >= env["opening_moves"]:
+            root = bot.mcts_search(state)
+            state.apply_action(root.best_child().action)
+            watch.see(steps := steps + root.explore_count)
+        else:
+            state.apply_action(random.choice(state.legal_actions()))
+
+
 if __name__ == "__main__":
     peer, path, threads, steps = sys.argv[1:]
     torch.set_num_threads(int(threads))
     stopwatch = Stopwatch(int(steps))
     peers = {"SB3": sb3, "SBX": partial(sb3, package="sbx"), "PFRL": pfrl, "bettermdptools": bettermdptools}
+    peers["OpenSpiel"] = open_spiel
     peers[peer](tomllib.loads(Path(path).read_text()), stopwatch)
     print(json.dumps(stopwatch.rate()))

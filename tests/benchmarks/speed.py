@@ -31,6 +31,8 @@ PEERS = {
     "dqn-pong": ["SB3"],
     "sac-pendulum": ["SB3", "SBX"],
     "q-learning": ["bettermdptools"],
+    "uct-connect-four": ["OpenSpiel"],
+    "uct-go-9x9": ["OpenSpiel"],
 }
 GPU_STEPS = {"a2c-pong": 40_000, "ppo-pong": 40_960, "dqn-pong": 8000, "sac-pendulum": 6000}
 
@@ -72,6 +74,10 @@ def measure(row, repeats, device, folder):
         sides = {"rlplug, on the table": partial(ours, recipe, changes, "auto", steps)}
         sides["rlplug, stepping"] = partial(ours, recipe, stepping, "auto", 100_000)
         return repeat(sides | {PEERS[row][0]: partial(theirs, PEERS[row][0], resolved, 1, 100_000)}, repeats)
+    if row.startswith("uct"):
+        ours(recipe, changes, "auto", steps // 4)  # fills the cache
+        sides = {"rlplug": partial(ours, recipe, changes, "auto", steps)}
+        return repeat(sides | {"OpenSpiel": partial(theirs, "OpenSpiel", resolved, 1, steps)}, repeats)
     if device == "cpu":
         ours(recipe, changes, "native", steps // 4)  # fills the cache
     has_peers = find_spec("stable_baselines3") is not None

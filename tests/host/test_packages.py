@@ -16,7 +16,7 @@ import rlplug
 from rlplug.recipe.files import bundled_recipes
 
 ROOT = Path(__file__).parents[2]
-KINDS = ["algorithm", "buffer", "environment", "network"]
+KINDS = ["algorithm", "buffer", "environment", "game", "network"]
 
 
 def python(*arguments, env=None):
@@ -49,8 +49,8 @@ def test_new_packages_install_conform_and_learn(shell, venv):
     assert len(Path(folders[0], "src/rlplug_my_algorithm/algorithm.py").read_text().splitlines()) < 60
     venv("pip install --no-build-isolation --no-deps", *folders)
     listed = {(it["kind"], it["name"]) for it in json.loads(venv("rlplug plugins --json"))["plugins"]}
-    assert {(kind, f"my-{kind}") for kind in KINDS} <= listed
-    assert "8 passed" in venv("pytest --import-mode=importlib -q -c", os.devnull, "--rootdir=.", *folders)
+    assert {(kind.replace("game", "environment"), f"my-{kind}") for kind in KINDS} <= listed
+    assert "10 passed" in venv("pytest --import-mode=importlib -q -c", os.devnull, "--rootdir=.", *folders)
     venv("ruff check", *folders)
 
 

@@ -166,5 +166,8 @@ def test_a_missing_extra_is_named(make_setup, monkeypatch):
 @pytest.mark.parametrize("entry", installed().of_kind("algorithm"), ids=lambda entry: entry.plugin.name)
 def test_a_recipe_needs_only_an_algorithm_an_environment_and_a_limit(entry):
     env_id = "FrozenLake-v1" if "discrete" in entry.plugin.actions else "Pendulum-v1"
+    env_id = entry.plugin.trial.get("env.id", env_id)
     tables = {"algorithm": {"name": entry.plugin.name}, "env": {"id": env_id}, "run": {"minutes": 1e-9}}
-    assert rlplug.run(tables, {"runner": {"name": "sync"}}, quiet=True).summary["steps"] > 0
+    assert (
+        rlplug.run(tables, {"runner.name": "sync", "evaluation.episodes": 2}, quiet=True).summary["steps"] > 0
+    )

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import BaseCollector
 
-from rlplug import Array, Episode, Report
+from rlplug import Array, Report
 from rlplug_search.agent import Thought
 from rlplug_search.alphazero.resigning import Resignation
 from rlplug_search.alphazero.search import Search
@@ -140,7 +140,9 @@ class SelfPlay(BaseCollector):
             return self.search.begin(tree, position, edge)
         self._finished.append(record)
         self._records[tree] = self._new_game(tree)
-        self.report.episodes.append(Episode(tree, position.result, len(position.history)))
+        self.report.counts["games"] += 1
+        self.report.log("game_length", len(position.history))
+        self.report.log("first_player_result", position.result)
         self.report.log("draws", position.result == 0)
         if settings.resign_below > -1:
             self.report.log("resigned", resigns)
