@@ -26,13 +26,13 @@ class Acer(GradientAlgorithm):
         self._average = Follower(self.loss, "actor_network")
 
     @classmethod
-    def check_resources(cls, setup: Setup) -> None:
+    def check_resources(cls, setup: Setup) -> int | None:
         buffer = setup.recipe.buffer
         if buffer is not None and not getattr(buffer.load(), "samples_sequences", False):
             raise UserError(
                 f'acer replays sequences, which {buffer.name} cannot give. Use "sequence".', "buffer.name"
             )
-        super().check_resources(setup)
+        return super().check_resources(setup)
 
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:

@@ -7,10 +7,11 @@ from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
 from torchrl.objectives import A2CLoss
 
-from rlplug import GradientAlgorithm, Setup
+from rlplug import GradientAlgorithm, GradientLearner, Setup
 from rlplug.kit import advantages
 from rlplug_actor_critic import ActorCriticSettings
 from rlplug_actor_critic.heads import make_networks
+from rlplug_actor_critic.returns import explained_variance, segment_advantages
 
 
 class ActorCriticLoss(A2CLoss):
@@ -53,3 +54,9 @@ class ActorCritic(GradientAlgorithm):
         trunks, actor, critic = make_networks(setup, keep_activations=True)
         self.policy = TensorDictSequential(trunks, actor, critic)
         self.loss = self.loss_class(trunks, actor, critic, setup.settings)
+
+    def inspect(self, batch: TensorDictBase, learner: GradientLearner) -> None:
+        super().inspect(batch, learner)
+        if batch.numel() > 1:
+            advantage = segment_advantages(self, batch)
+            learner.log("explained_variance", explained_variance(batch["state_value"], advantage))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss
 
 from rlplug import GradientAlgorithm, GradientLearner, Schedule, Setup, horizon
-from rlplug.kit import advantages
 from rlplug_actor_critic import PpoSettings
 from rlplug_actor_critic.heads import make_networks
+from rlplug_actor_critic.returns import explained_variance, segment_advantages
 
 
 class PpoLoss(ClipPPOLoss):
@@ -96,14 +96,11 @@ class Ppo(GradientAlgorithm):
 
     def _columns(self, batch: TensorDictBase, learner: GradientLearner) -> dict[str, Tensor]:
         """What the loss reads, with one row for each step or, under an LSTM, for each sequence."""
-        after, values = batch["next"].copy(), batch["state_value"]
-        if self.reward_scale is not None:
-            after["reward"] = self.reward_scale(after["reward"])
-        advantage = advantages(values, after, self.settings.gamma, self.settings.gae_lambda)
+        values, advantage = batch["state_value"], segment_advantages(self, batch)
         columns = dict(batch.exclude("next").items(), advantage=advantage, value_target=advantage + values)
+        learner.log("value", float(values.mean()))
         if batch.numel() > 1:
-            spreads = advantage.var(), columns["value_target"].var()
-            learner.log("explained_variance", float(1 - spreads[0] / (spreads[1] + 1e-8)))
+            learner.log("explained_variance", explained_variance(values, advantage))
         return {key: it.view(-1, *self._sequence_shape, *it.shape[2:]) for key, it in columns.items()}
 
     def _gather(self, columns: dict[str, Tensor], rows: Tensor) -> TensorDictBase:

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,31 @@ class AtariSource(EnvironmentSource):
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
         return AtariEnv(self, num_envs, cores, training)
 
+    def make_filmed(self, on_frame: Callable[[Array, float], None]) -> VectorEnv:
+        return FilmedAtariEnv(self, on_frame)
+
+    def emulators(self, count: int, cores: int, is_grey: bool = True) -> AtariVectorEnv:
+        settings = self.settings
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        return AtariVectorEnv(
+            self.game,
+            count,
+            num_threads=min(cores, count),
+            autoreset_mode="SameStep",
+            frameskip=settings.frame_skip,
+            maxpool=settings.max_pool and settings.frame_skip > 1,
+            grayscale=is_grey,
+            stack_num=1,
+            img_height=self.screen_shape[0],
+            img_width=self.screen_shape[1],
+            noop_max=settings.noop_max,
+            repeat_action_probability=settings.sticky_actions,
+            use_fire_reset=settings.fire_on_reset,
+            full_action_space=settings.full_action_space,
+            max_num_frames_per_episode=settings.max_frames,
+            reward_clipping=False,
+        )
+
     def describe_score(self, score: float) -> dict[str, float]:
         if self.game not in RANDOM_AND_HUMAN:
             return {}
@@ -47,24 +73,7 @@ class AtariEnv(VectorEnv):
 
     def __init__(self, source: AtariSource, num_envs: int, cores: int, training: bool) -> None:
         settings, (height, width) = source.settings, source.screen_shape
-        ALEInterface.setLoggerMode(LoggerMode.Error)
-        emulators = AtariVectorEnv(
-            source.game,
-            num_envs,
-            num_threads=min(cores, num_envs),
-            autoreset_mode="SameStep",
-            frameskip=settings.frame_skip,
-            maxpool=settings.max_pool and settings.frame_skip > 1,
-            stack_num=1,
-            img_height=height,
-            img_width=width,
-            noop_max=settings.noop_max,
-            repeat_action_probability=settings.sticky_actions,
-            use_fire_reset=settings.fire_on_reset,
-            full_action_space=settings.full_action_space,
-            max_num_frames_per_episode=settings.max_frames,
-            reward_clipping=False,
-        )
+        emulators = source.emulators(num_envs, cores)
         size, frames = settings.screen_size, settings.frame_stack
         # Users pass stacks to `Agent.act` as ale-py and Gymnasium make them, with the frames first.
         stacks = Box(0, 255, (frames, size, size), np.uint8)
@@ -109,3 +118,22 @@ class AtariEnv(VectorEnv):
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.emulators = None  # ale-py stops its threads only when the object is freed
         super().close()
+
+
+class FilmedAtariEnv(AtariEnv):
+    """A second emulator plays the same game in colour, since the agent's own gives only grey."""
+
+    def __init__(self, source: AtariSource, on_frame: Callable[[Array, float], None]) -> None:
+        super().__init__(source, 1, 1, training=False)
+        self._twin: Any = source.emulators(1, 1, is_grey=False)
+        self._on_frame, self._rate = on_frame, 60 / source.settings.frame_skip
+
+    def reset_arrays(self, seed: int | None) -> Arrays:
+        self._twin.reset(seed=seed)
+        return super().reset_arrays(seed)
+
+    def step_arrays(self, actions: Array) -> Step:
+        screens, _, terminated, truncated, info = self._twin.step(actions)
+        screen = (info["final_obs"] if terminated[0] or truncated[0] else screens)[0, 0]
+        self._on_frame(screen.repeat(2, 0).repeat(3, 1), self._rate)  # its pixels are wider than high
+        return super().step_arrays(actions)

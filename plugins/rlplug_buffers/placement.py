@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import torch
 
-from rlplug import Setup, UserError
+from rlplug import Setup, UserError, usable_memory
 from rlplug_buffers import UniformSettings
 from rlplug_buffers.columns import Allocate, observation_bytes
 
@@ -27,14 +27,17 @@ def allocator(settings: UniformSettings, device: str) -> Allocate:
     return allocate
 
 
-def require_room(settings: UniformSettings, setup: Setup, bookkeeping_bytes: int) -> None:
-    """`bookkeeping_bytes` is what a transition takes besides its observations, always in memory."""
+def require_room(settings: UniformSettings, setup: Setup, bookkeeping_bytes: int) -> int:
+    """Gives the bytes of memory that this machine's buffers take when full.
+
+    `bookkeeping_bytes` is what a transition takes besides its observations, always in memory.
+    """
     spaces, copies = setup.spaces, setup.recipe.learners_per_node
     each = sum(
         observation_bytes(it.shape, it.is_image, spaces.frame_stack) for it in spaces.observations.values()
     )
     needs = {"memory": bookkeeping_bytes * copies}
-    free = {"memory": psutil.virtual_memory().available}
+    free = {"memory": min(psutil.virtual_memory().available, usable_memory())}
     if settings.storage == "disk":
         folder = Path(settings.folder).expanduser()
         if not folder.is_dir():
@@ -58,3 +61,4 @@ def require_room(settings: UniformSettings, setup: Setup, bookkeeping_bytes: int
                 f"of {place}, and {free[place] / 1e9:,.1f} GB are free. You can {', or '.join(ways)}.",
                 "buffer.capacity",
             )
+    return needs["memory"] * settings.capacity

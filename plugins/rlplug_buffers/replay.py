@@ -10,11 +10,11 @@ class ReplayAlgorithm(GradientAlgorithm):
     """Stores each segment, and learns from the samples that are due. Its settings are `ReplaySettings`."""
 
     @classmethod
-    def check_resources(cls, setup: Setup) -> None:
+    def check_resources(cls, setup: Setup) -> int | None:
         algorithm, buffer = setup.recipe.algorithm, setup.recipe.buffer
         if buffer is not None and getattr(buffer.load(), "samples_sequences", False):
             raise UserError(f"{algorithm.name} replays single transitions, not sequences", "buffer.name")
-        super().check_resources(setup)
+        return super().check_resources(setup)
 
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:

@@ -34,10 +34,10 @@ class SequenceBuffer(UniformBuffer):
         super().__init__(settings, setup, SequenceSampler(setup.settings.segment_steps), keeps_all=True)
 
     @classmethod
-    def check_resources(cls, settings: UniformSettings, setup: Setup) -> None:
+    def check_resources(cls, settings: UniformSettings, setup: Setup) -> int:
         segment = setup.recipe.env.settings.num_envs * setup.settings.segment_steps
         if settings.capacity < segment:
             raise UserError(
                 f"should hold at least one segment, which is {segment:,} steps", "buffer.capacity"
             )
-        super().check_resources(settings, setup)
+        return super().check_resources(settings, setup)

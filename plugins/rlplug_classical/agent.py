@@ -5,8 +5,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 
 from rlplug import Agent, Algorithm, Array, Arrays, EnvironmentSource, Setup, UserError
+from rlplug.kit import mask_scores
 from rlplug_classical.features import Matrix, States, make_features
 
 
@@ -77,6 +79,26 @@ class LinearAgent(Agent):
             (self.features.size, self.actions),
         ):
             raise ValueError(f"Its weights are {shape}, and there are {self.features.size} features")
+
+    def as_function(self) -> tuple[Any, dict[str, Any]]:
+        """A table of what it does in each state."""
+        space = self.spaces.observation_space
+        if not isinstance(space, Discrete) or not self.features.of_states:
+            raise UserError(f"A classical agent is exported only for Discrete observations, not {space}.")
+        states = np.arange(space.n)
+        values, chances, estimates = self.consider(states, states)
+        is_greedy = not self.arrays.keys() & {"policy", "preferences"} and "allowed" not in self.arrays
+        table, values = torch.from_numpy(estimates if is_greedy else chances), torch.tensor(values).float()
+
+        def function(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            state = inputs["observation"].argmax(-1)
+            scores = mask_scores(table[state], inputs.get("action_mask"))
+            return {
+                "action": scores.argmax(-1),
+                "value": scores.amax(-1).float() if is_greedy else values[state],
+            }
+
+        return function, {}
 
     def files(self, source: EnvironmentSource) -> dict[str, Iterable[bytes]]:
         from rlplug_classical.results import describe

@@ -40,9 +40,8 @@ class Dqn(ReplayAlgorithm):
         self._probes = 0
 
     @classmethod
-    def check_resources(cls, setup: Setup) -> None:
-        if setup.settings.replay:
-            super().check_resources(setup)
+    def check_resources(cls, setup: Setup) -> int | None:
+        return super().check_resources(setup) if setup.settings.replay else None
 
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:

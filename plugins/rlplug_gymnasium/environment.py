@@ -1,11 +1,14 @@
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
+from copy import copy
 from functools import cached_property
+from inspect import signature
 from typing import Any
 
 from rlplug import Array, Arrays, EnvironmentSource, Simulator, Step, TransitionTable, UserError, VectorEnv
 from rlplug_gymnasium import GymnasiumSettings
 from rlplug_gymnasium.copies import Batch, Copies, open_batch
+from rlplug_gymnasium.film import Film, draw_without_a_display
 from rlplug_gymnasium.forks import Fork
 from rlplug_gymnasium.maker import Maker
 from rlplug_gymnasium.processes import Processes
@@ -21,6 +24,21 @@ class GymnasiumSource(EnvironmentSource):
 
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
         return GymnasiumEnv((Processes if self.settings.subprocess else open_batch)(self.maker, num_envs))
+
+    def make_filmed(self, on_frame: Callable[[Array, float], None]) -> VectorEnv:
+        draw_without_a_display()
+        maker = copy(self.maker)
+        with suppress(TypeError):  # a function that takes no render_mode may set one itself
+            if callable(maker.origin):
+                signature(maker.origin).bind_partial(render_mode=None)
+            kwargs = self.settings.kwargs | {"render_mode": "rgb_array"}
+            maker.settings = self.settings.model_copy(update={"kwargs": kwargs})
+        batch = open_batch(maker, 1)
+        if not isinstance(batch, Copies):
+            batch.close()
+            return super().make_filmed(on_frame)
+        batch.envs[0] = Film(batch.envs[0], on_frame)
+        return GymnasiumEnv(batch)
 
     def model(self) -> TransitionTable | None:
         return self._table

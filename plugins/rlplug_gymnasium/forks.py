@@ -12,16 +12,18 @@ from gymnasium.envs.registration import EnvSpec
 
 from rlplug import Array, UserError
 from rlplug_gymnasium.copies import find_mask
+from rlplug_gymnasium.film import Film
 from rlplug_gymnasium.snapshots import plain_state
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+UNCHANGING = (gymnasium.Space, EnvSpec, type)
 
 
 class Fork:
     """A `Simulator`. Its random generators are new ones, or a plan would know the episode's future."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], is_masked: bool = False) -> None:
-        self._is_masked = is_masked
+        env, self._is_masked = env.env if isinstance(env, Film) else env, is_masked
         self._shared: list[Any] = []
         file = io.BytesIO()
         pickler = cloudpickle.Pickler(file)
@@ -53,7 +55,7 @@ class Fork:
         if isinstance(value, GENERATORS):
             make: Any = np.random.default_rng if isinstance(value, np.random.Generator) else type(value)
             value = make(random.getrandbits(32))
-        elif not isinstance(value, gymnasium.Space | EnvSpec | type):
+        elif not isinstance(value, UNCHANGING) and not str(type(value).__module__).startswith("pygame"):
             return None
         self._shared.append(value)
         return len(self._shared) - 1

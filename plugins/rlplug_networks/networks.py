@@ -3,11 +3,10 @@ from functools import partial
 from itertools import pairwise
 from math import prod
 
-import psutil
 import torch
 from torch import Tensor, nn
 
-from rlplug import KeptReLU, Network, Spaces, UserError
+from rlplug import KeptReLU, Network, Spaces, UserError, usable_memory
 from rlplug.kit import orthogonal
 from rlplug_networks import Convolution, MlpSettings, NatureSettings
 
@@ -76,7 +75,7 @@ def _dense(
     is_orthogonal: bool = True,
 ) -> nn.Module:
     # With its gradient and the optimiser's two averages, a weight takes 16 bytes.
-    if 16 * (weights := sum(map(prod, pairwise(sizes)))) > psutil.virtual_memory().total:
+    if 16 * (weights := sum(map(prod, pairwise(sizes)))) > usable_memory():
         raise UserError(
             f"{weights:,} weights are too many to train in this machine's memory", "network.hidden"
         )

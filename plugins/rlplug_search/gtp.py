@@ -5,8 +5,8 @@ import sys
 from importlib.metadata import version
 from typing import Any
 
-from rlplug import UserError
-from rlplug_search.terminal import PluginOption, RunArgument, SimulationsOption, TrustOption, load_player
+from rlplug import PluginOption, RunArgument, TrustOption, UserError
+from rlplug_search.terminal import SimulationsOption, load_player
 
 COLOURS = {"b": 0, "black": 0, "w": 1, "white": 1}
 

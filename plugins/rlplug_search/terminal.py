@@ -6,18 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import rlplug
-from rlplug import UserError
+from rlplug import PluginOption, RunArgument, TrustOption, UserError
 
 if TYPE_CHECKING:
     from rlplug_search.agent import Thought
     from rlplug_search.games.game import Position
 
-RunArgument = Annotated[Path, typer.Argument(help="A run of alphazero, uct or rollout on a game.")]
 SimulationsOption = Annotated[int | None, typer.Option(min=2, help="For each move. Default: as in the run.")]
-TrustOption = Annotated[bool, typer.Option("--trust", help="Let someone else's run import code.")]
-PluginOption = Annotated[
-    list[Path] | None, typer.Option("--plugin", metavar="FILE.py", help="Load plugins from a file.")
-]
 SHOWN_MOVES, BAR_WIDTH = 7, 20
 HELP = "Type a move, or one of: moves, hint, undo, quit."
 

@@ -1,11 +1,12 @@
 """A trained agent, as users and the evaluation see it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlplug.errors import UserError
 from rlplug.spaces import Array, Arrays, Spaces
 
 if TYPE_CHECKING:
@@ -42,6 +43,14 @@ class Agent(ABC):
 
     def watch(self, env: "VectorEnv") -> None:  # noqa: B027
         """Tells it which environments its batches come from, so that one that plans can copy them."""
+
+    def as_function(self) -> tuple[Callable[[dict[str, Any]], dict[str, Any]], dict[str, Any]]:
+        """For export: its deterministic form in torch operations, and its memory for one new episode.
+
+        The function takes a batch of the arrays and the memory, as tensors by name, and may not branch on
+        their values. It gives "action", "value" and the next memory.
+        """
+        raise UserError("This agent is no fixed function of its observations, so it cannot be exported.")
 
     def files(self, source: "EnvironmentSource") -> dict[str, Iterable[bytes]]:
         """What a finished run's folder should show of it, by file name. Each file comes in pieces."""

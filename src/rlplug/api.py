@@ -1,14 +1,12 @@
 """The Python API. It imports torch only once the recipe's keys have been checked."""
 
-import csv
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from importlib import import_module
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from rlplug import run_folder
 from rlplug.console import notice, quiet_libraries
@@ -16,34 +14,89 @@ from rlplug.errors import UserError
 from rlplug.launchers import adopt_layout, is_first_rank, launched_layout
 from rlplug.machine import limit_spinning
 from rlplug.recipe.files import Draft
-from rlplug.recipe.validation import RecipeSource, blame_key, check_processes, read_draft, validate
+from rlplug.recipe.validation import (
+    RecipeSource,
+    blame_key,
+    check_processes,
+    command_settings,
+    read_draft,
+    validate,
+)
+from rlplug.record import RunRecord
 from rlplug.registry import PluginSource
 from rlplug.trust import refuse
 from rlplug.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from rlplug.agent import Agent
+    from rlplug.job import Job
     from rlplug.saved import SavedRun
 
 Folder = str | os.PathLike[str]
 Checkpoint = Literal["best", "latest"] | None
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(RunRecord):
     """A finished run."""
 
-    path: Path
-    summary: dict[str, Any]
-    """What summary.json holds."""
-    agent: "Agent"
-    """The agent that `load(path)` gives."""
+    def __init__(self, path: Path, agent: "Agent") -> None:
+        super().__init__(path)
+        self.agent = agent
+        """The agent that `load(path)` gives."""
+        self.summary  # noqa: B018 - as it is now, whatever a later resume makes of it
 
-    @property
-    def metrics(self) -> list[dict[str, float]]:
-        """The rows of metrics.csv, without their empty cells."""
-        with (self.path / "metrics.csv").open(encoding="utf-8", newline="") as file:
-            return [{key: float(cell) for key, cell in row.items() if cell} for row in csv.DictReader(file)]
+
+class Plan(NamedTuple):
+    """What running a recipe would take."""
+
+    recipe: dict[str, dict[str, Any]]
+    """Every setting, resolved for this process."""
+    processes: int
+    """Workers or ranks on this machine."""
+    memory: int
+    """An estimate, in bytes."""
+
+
+def read_recipe(
+    recipe: RecipeSource, overrides: Mapping[str, Any] | None = None, *, plugins: Iterable[PluginSource] = ()
+) -> dict[str, Any]:
+    """The tables as they are given, after `extends`. Those of commands are validated, as their settings."""
+    draft = read_draft(recipe, overrides, "--set", plugins=plugins)
+    return draft.tables | {name: command_settings(draft, name) for name in draft.registry.command_tables()}
+
+
+def check(
+    recipe: RecipeSource,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    env: Callable[..., Any] | None = None,
+    plugins: Iterable[PluginSource] = (),
+) -> Plan:
+    """Builds the environment and the agent, without training. Bad input raises `UserError`."""
+    job = check_draft(read_draft(recipe, overrides, plugins=plugins, env=env))
+    return Plan(job.setup.recipe.tables(), job.setup.recipe.learners_per_node, job.memory)
+
+
+def check_draft(draft: Draft) -> "Job":
+    check_processes(validate(draft), draft)
+    with quiet_libraries():
+        from rlplug.job import prepare
+
+        with closing(prepare(draft)) as job:
+            return job
+
+
+def preload() -> None:
+    """Imports all that training needs, so that processes which are forked from this one start at once."""
+    limit_spinning()
+    with quiet_libraries():
+        for module in (
+            "rlplug.training.trainer",
+            "rlplug.resuming",
+            "torch._dynamo",
+            "torch.utils.tensorboard",
+        ):
+            import_module(module)
 
 
 def run(
@@ -110,13 +163,17 @@ def evaluate(
     env: Callable[..., Any] | None = None,
     plugins: Iterable[PluginSource] = (),
     trust: bool = False,
+    on_frame: Callable[[Any, float], None] | None = None,
 ) -> dict[str, Any]:
-    """Scores a saved agent, and gives what `rlplug eval --json` prints."""
+    """Scores a saved agent, and gives what `rlplug eval --json` prints.
+
+    With `on_frame` the episodes come one after another, and it gets each RGB image and the frame rate.
+    """
     options = {"evaluation.episodes": episodes, "run.seed": seed}
     changes = {**(overrides or {}), **{key: value for key, value in options.items() if value is not None}}
     with quiet_libraries():
         saved = _open(run, checkpoint, changes, env, plugins, trust)
-        return saved.evaluate().to_json() | {"steps": saved.steps}
+        return saved.evaluate(on_frame).to_json() | {"steps": saved.steps}
 
 
 def _open(
@@ -194,19 +251,17 @@ def _continue(
     folder: Path, asked: Draft, quiet: bool, trust: bool, is_whole: bool, stack: ExitStack
 ) -> Run | None:
     stack.enter_context(quiet_libraries())
+    from rlplug.job import read_agent_state
     from rlplug.resuming import prepare_resume
 
     job = stack.enter_context(closing(prepare_resume(folder, asked, trust, is_whole)))
-    recipe, path = job.setup.recipe, folder / "summary.json"
+    recipe, summary = job.setup.recipe, RunRecord(folder).summary
     assert job.resumes is not None and job.agent is not None
-    summary = json.loads(path.read_bytes()) if path.exists() else {}
     if summary.get("status") == "finished" and not job.resumes.is_changed:
         if not quiet and is_first_rank(recipe.ranks):
             notice(f"{folder} has finished, after {summary['steps']:,} steps. A higher run.steps extends it.")
-        job.agent.load_state_dict(
-            run_folder.read_checkpoint(run_folder.find_checkpoint(folder, None))["agent"]
-        )
-        return Run(folder, summary, job.agent)
+        job.agent.load_state_dict(read_agent_state(str(folder)))
+        return Run(folder, job.agent)
     check_processes(recipe, asked)
     runner = stack.enter_context(closing(recipe.runner.load()(recipe.runner.settings)))
     watchdog = stack.enter_context(closing(Watchdog(recipe.run.hang_minutes)))

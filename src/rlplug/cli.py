@@ -6,22 +6,23 @@ import gc
 import json
 import signal
 import sys
-from contextlib import closing, redirect_stdout
-from enum import StrEnum
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from rlplug import listings
-from rlplug.api import resume_folder, run_draft
+from rlplug.api import check_draft, resume_folder, run_draft
 from rlplug.console import notice, quiet_libraries, reserve_stdout
 from rlplug.errors import Stopped, TrainingError, UserError
+from rlplug.options import CheckpointOption, PluginOption, RunArgument, SetOption, TrustOption
 from rlplug.recipe.files import Draft, parse_assignment
 from rlplug.recipe.schema import recipe_schema
-from rlplug.recipe.validation import RecipeSource, check_processes, read_draft, validate
+from rlplug.recipe.validation import RecipeSource, read_draft
 from rlplug.registry import Entry, installed
 from rlplug.run_folder import find_checkpoint
+from rlplug.video import recording
 
 app = typer.Typer(
     help="Train reinforcement learning agents from TOML recipes. `rlplug recipes` lists some to start with.",
@@ -32,23 +33,7 @@ app = typer.Typer(
 )
 
 RecipeArgument = Annotated[str, typer.Argument(help="A TOML file, or the name of a bundled recipe.")]
-SetOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as run.steps=1e6."),
-]
-PluginOption = Annotated[
-    list[Path] | None, typer.Option("--plugin", metavar="FILE.py", help="Load plugins from a file.")
-]
-TrustOption = Annotated[
-    bool, typer.Option("--trust", help="Let someone else's run import the code that it names or holds.")
-]
-RunArgument = Annotated[Path, typer.Argument(help="A run folder.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
-
-
-class Checkpoint(StrEnum):
-    best = "best"
-    latest = "latest"
 
 
 def _draft(recipe: RecipeSource, assignments: list[str] | None, files: list[Path] | None) -> Draft:
@@ -73,6 +58,8 @@ def run(
     draft = _draft(recipe, assignments, files)
     if seed is not None:
         draft.override("run.seed", seed, "--seed")
+    for name in draft.tables.keys() & draft.registry.command_tables():
+        notice(f"This is one run, without the recipe's [{name}] table, which is for `rlplug {name}`.")
     run_draft(draft, out, False, resume, trust)
 
 
@@ -88,12 +75,13 @@ def resume(
 def evaluate(
     run: RunArgument,
     episodes: Annotated[int | None, typer.Option(min=1, help="Default: as in the run's recipe.")] = None,
-    checkpoint: Annotated[
-        Checkpoint | None, typer.Option(case_sensitive=False, help="Default: best.")
-    ] = None,
+    checkpoint: CheckpointOption = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Play other episodes than the run did.")] = None,
     opponent: Annotated[
         str | None, typer.Option(help="In a game: random, uct:SIMULATIONS, gtp:COMMAND or another run.")
+    ] = None,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Film one episode, or --episodes, as .mp4 or .gif.")
     ] = None,
     assignments: SetOption = None,
     as_json: JsonOption = False,
@@ -103,14 +91,15 @@ def evaluate(
     """Score a saved agent."""
     output = reserve_stdout() if as_json else sys.stdout
     find_checkpoint(run, checkpoint)  # fails before torch is imported
-    with quiet_libraries():
+    options = {"evaluation.episodes": episodes or (1 if video else None), "run.seed": seed}
+    options |= {"evaluation.env.opponent": opponent}  # type: ignore[dict-item]
+    with quiet_libraries(), recording(video) if video else nullcontext() as on_frame:
         from rlplug.saved import SavedRun
 
         saved = SavedRun(run, checkpoint, _draft({}, None, files), trust)
-        options = {"evaluation.episodes": episodes, "run.seed": seed, "evaluation.env.opponent": opponent}
         saved.change(dict(map(parse_assignment, assignments or [])), "--set")
         saved.change({key: value for key, value in options.items() if value is not None}, "option")
-        score = saved.evaluate()
+        score = saved.evaluate(on_frame)
     text = f"Evaluated return of the agent from step {saved.steps:,}: {score}"
     print(json.dumps(score.to_json() | {"steps": saved.steps}) if as_json else text, file=output, flush=True)
 
@@ -134,13 +123,7 @@ def check(
 
             return check_by_name(recipe, dict(map(parse_assignment, assignments or [])), files or [])
     output = reserve_stdout() if show else sys.stdout
-    draft = _draft(recipe, assignments, files)
-    check_processes(validate(draft), draft)
-    with quiet_libraries():
-        from rlplug.job import prepare
-
-        with closing(prepare(draft)) as job:
-            resolved = job.setup.recipe
+    resolved = check_draft(_draft(recipe, assignments, files)).setup.recipe
     print(
         resolved.to_toml() if show else f"{recipe} is valid: {resolved.describe()}", file=output, flush=True
     )

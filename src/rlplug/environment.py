@@ -142,6 +142,10 @@ class EnvironmentSource(ABC):
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
         """A batch that may keep `cores` busy. Aids to learning apply only when `training`."""
 
+    def make_filmed(self, on_frame: Callable[[Array, float], None]) -> VectorEnv:
+        """One copy for evaluation, which passes on each RGB image [height, width, 3], and the frame rate."""
+        raise UserError("cannot be drawn, so there is no video of it", "env.id")
+
     def describe_score(self, score: float) -> dict[str, float]:
         """Other views of a mean return, by name, to show beside it."""
         return {}

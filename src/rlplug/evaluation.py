@@ -52,15 +52,18 @@ class Score:
 class Evaluator:
     """Keeps its environments between evaluations, since some are slow to start."""
 
-    def __init__(self, source: EnvironmentSource, settings: EvaluationSettings) -> None:
-        self.source, self.settings = source, settings
+    def __init__(self, source: EnvironmentSource, settings: EvaluationSettings, on_frame: Any = None) -> None:
+        self.source, self.settings, self._on_frame = source, settings, on_frame
         self._env: VectorEnv | None = None
 
     def open(self) -> VectorEnv:
         if self._env is None:
             count = min(self.settings.episodes, self.source.settings.num_envs)
             with private_randomness():
-                self._env = self.source.make(count, cores=usable_cores(), training=False)
+                if self._on_frame is None:
+                    self._env = self.source.make(count, cores=usable_cores(), training=False)
+                else:
+                    self._env = self.source.make_filmed(self._on_frame)
         return self._env
 
     def score(self, agent: Agent, seed: int, poll: Callable[[], None] = lambda: None) -> Score:

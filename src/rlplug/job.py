@@ -14,9 +14,11 @@ from rlplug.console import notice
 from rlplug.environment import EnvironmentSource, SoleInstance, VectorEnv
 from rlplug.errors import TrainingError, UserError
 from rlplug.gradient.native import has_compiler
+from rlplug.lightning_extras import find_extras
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Choice, Recipe
-from rlplug.recipe.validation import blame, evaluation_env_settings, validate
+from rlplug.recipe.validation import blame, evaluation_env_settings, least_memory, validate
+from rlplug.registry import Registry
 from rlplug.run_folder import find_checkpoint, read_checkpoint
 from rlplug.setup import Setup, private_randomness
 from rlplug.spaces import Spaces
@@ -43,6 +45,10 @@ class Job:
     evaluation_source: EnvironmentSource
     history: dict[str, Any]
     """For checkpoints: the "plugin_files", the keys that were "given", and the "changes" at each resume."""
+    memory: int
+    """About how many bytes it needs on this machine."""
+    registry: Registry | None = None
+    """The first rank's."""
     resumes: Past | None = None
 
     def close(self) -> None:
@@ -76,6 +82,9 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, is_resumed
             other = _try_out(evaluation_source).spaces if recipe.evaluation.env else spaces
             if (other.observations, other.action_space) != (spaces.observations, spaces.action_space):
                 raise UserError(f"changes the spaces to {other}, which the agent would not fit")
+    for key in ("callbacks", "logger"):
+        with blame(draft, f"trainer.{key}"):
+            find_extras(recipe.trainer, key)
     with blame(draft, "algorithm.name"):
         _require_action_kind(draft, recipe, spaces)
     setup = Setup(_with_periods(validate(draft, spaces), is_resumed), spaces, source)
@@ -94,7 +103,7 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, is_resumed
         setup = _with(setup, "run", threads=recipe.run.threads or (setup.cores if is_large else 1))
         setup = _with(setup, "trainer", accelerator=_accelerator(recipe, is_large))
         setup = _with(setup, "env", groups=_groups(setup, batches, sample.steps_in_background))
-        algorithm.check_resources(setup)
+        memory = (algorithm.check_resources(setup) or 0) + least_memory(setup.recipe)
         if recipe.run.init_from is not None and not is_resumed:
             _require_fit(agent, recipe.run.init_from)
     history = {
@@ -102,7 +111,7 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, is_resumed
         "given": [f"{table}.{key}" for table, keys in draft.tables.items() for key in keys],
         "changes": [],
     }
-    return Job(setup, agent, evaluation_source, history)
+    return Job(setup, agent, evaluation_source, history, memory, draft.registry)
 
 
 def read_agent_state(run_or_checkpoint: str) -> dict[str, Any]:

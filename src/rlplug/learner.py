@@ -165,9 +165,10 @@ class Algorithm(ABC):
     def make_agent(cls, setup: Setup) -> Agent:
         """An untrained agent. Unless it `plans`, `setup.environment` may be None. May raise `UserError`."""
 
-    @classmethod  # noqa: B027
-    def check_resources(cls, setup: Setup) -> None:
-        """Raises `UserError` if its learners could not fit on this machine."""
+    @classmethod
+    def check_resources(cls, setup: Setup) -> int | None:
+        """Raises `UserError` if its learners could not fit on this machine. May give the bytes they need."""
+        return None
 
     @classmethod
     def weight_uses(cls, setup: Setup) -> int:

@@ -9,7 +9,10 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
+from math import inf
+from pathlib import Path
 from types import ModuleType
 
 # SLURM can send SIGUSR1 ahead of a job's end. Windows has no such signal.
@@ -17,10 +20,38 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):  # Linux only
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may keep busy, within a container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(int(min(count, _quotas()[0])), 1)
+
+
+def usable_memory() -> int:
+    """The bytes that this process may use, within a container's or a scheduler's limit."""
+    import psutil
+
+    return int(min(psutil.virtual_memory().total, _quotas()[1]))
+
+
+@cache
+def _quotas(root: Path = Path("/")) -> tuple[float, float]:
+    """The tightest limits on cores and on bytes, among Linux's control groups around this process."""
+
+    def read(path: Path) -> list[str]:
+        return path.read_text().split() if path.is_file() else []
+
+    cores, memory = [inf], [inf]
+    for line in read(root / "proc/self/cgroup"):
+        _, controllers, name = ["", "", *line.split(":", 2)][-3:]
+        top, own = root / "sys/fs/cgroup" / controllers, Path(name.lstrip("/"))
+        for folder in (top / part for part in (own, *own.parents)):
+            # Version 2's name comes first, and then version 1's.
+            share = read(folder / "cpu.max") or read(folder / "cpu.cfs_quota_us") + read(
+                folder / "cpu.cfs_period_us"
+            )
+            size = read(folder / "memory.max") or read(folder / "memory.limit_in_bytes")
+            cores += [int(share[0]) / int(share[1])] if share and share[0].isdigit() else []
+            memory += [int(size[0])] if size and size[0].isdigit() else []
+    return min(cores), min(memory)
 
 
 def limit_spinning() -> None:

@@ -96,6 +96,13 @@ class CommandPlugin(Plugin):
     kind = "command"
 
 
+@dataclass(frozen=True, kw_only=True)
+class AdvisorPlugin(Plugin):
+    """Implemented by a function from a `RunRecord` to sentences on why that run may not be learning."""
+
+    kind = "advisor"
+
+
 class Hooks:
     """Hooks only register. Each returns or yields records of its own kind."""
 
@@ -118,6 +125,9 @@ class Hooks:
     def rlplug_commands(self) -> Iterable[CommandPlugin] | None: ...
 
     @_hookspec
+    def rlplug_advisors(self) -> Iterable[AdvisorPlugin] | None: ...
+
+    @_hookspec
     def rlplug_recipes(self) -> Iterable[Path] | None:
         """Folders of recipes."""
 
@@ -129,4 +139,5 @@ RECORDS: tuple[type[Plugin], ...] = (
     BufferPlugin,
     RunnerPlugin,
     CommandPlugin,
+    AdvisorPlugin,
 )

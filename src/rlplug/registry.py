@@ -16,6 +16,7 @@ import pluggy
 
 from rlplug.errors import UserError, suggest
 from rlplug.plugin import API_VERSION, RECORDS, Hooks, Plugin
+from rlplug.settings import Settings
 
 PluginSource = Plugin | ModuleType | str | os.PathLike[str]
 
@@ -98,6 +99,11 @@ class Registry:
 
     def of_kind(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.plugin.kind == kind]
+
+    def command_tables(self) -> dict[str, type[Settings]]:
+        """A command that has settings owns the table of its name, which a run passes over."""
+        commands = (entry.plugin for entry in self.of_kind("command"))
+        return {plugin.name: plugin.settings for plugin in commands if plugin.settings.model_fields}
 
     def find(self, kind: str, name: str) -> Entry:
         """The one plugin of this kind and name."""

@@ -75,12 +75,12 @@ class SavedRun:
             raise UserError(f"The agent of {self.folder} does not fit these settings: {error}") from error
         return agent
 
-    def evaluate(self) -> Score:
+    def evaluate(self, on_frame: Any = None) -> Score:
         """With nothing changed, this repeats the run's final evaluation."""
         draft, spaces = self.draft, self.spaces
         setup = Setup(recipe := self.recipe(), spaces)
         source = self._source(recipe, evaluation_env_settings(recipe, draft))
-        with closing(Evaluator(source, recipe.evaluation)) as evaluator:
+        with closing(Evaluator(source, recipe.evaluation, on_frame)) as evaluator:
             with blame(draft, "env.id"):
                 found = evaluator.open().spaces
                 if (found.observations, found.action_space) != (spaces.observations, spaces.action_space):

@@ -46,7 +46,8 @@ class Spaces:
         self.action_space = action_space
         self.frame_stack = frame_stack
         """Promises that an image's channels are this many frames, oldest first, which shift by one a step."""
-        leaves = list(_leaves(observation_space, ()))
+        self.leaves = leaves = list(_leaves(observation_space, ()))
+        """Each space within the observation's, with the keys that lead to it."""
         self._vectors = [(path, leaf) for path, leaf in leaves if not _is_image(leaf)]
         images = [path for path, leaf in leaves if _is_image(leaf)]
         self._images = {f"pixels_{index}" if index else "pixels": path for index, path in enumerate(images)}
@@ -75,10 +76,10 @@ class Spaces:
             self.action = Field((action_space.low.size,), np.float32)
             bounded = action_space.bounded_below & action_space.bounded_above
             low, high = np.where(bounded, action_space.low, -1.0), np.where(bounded, action_space.high, 1.0)
-            self._action_middle, self._action_radius = high / 2 + low / 2, high / 2 - low / 2
+            self.action_middle, self.action_radius = high / 2 + low / 2, high / 2 - low / 2
             # Bounds near the largest float mean "unbounded", and are no scale to act on.
-            self.has_bounded_actions = bool((bounded & (self._action_radius <= 1e30)).all())
-            self._action_radius = np.where(self._action_radius > 1e30, 1.0, self._action_radius)
+            self.has_bounded_actions = bool((bounded & (self.action_radius <= 1e30)).all())
+            self.action_radius = np.where(self.action_radius > 1e30, 1.0, self.action_radius)
         else:
             raise UserError(
                 f"its action space is {action_space}. "
@@ -120,6 +121,12 @@ class Spaces:
                 raise ValueError(f"An observation does not have the shape of {space}")
         return arrays
 
+    def image_layout(self, path: tuple[Any, ...]) -> tuple[str, Array] | None:
+        """If this leaf is an image: its array's key, and for each element its index in the flat raw image."""
+        shape = _at(self.observation_space, path).shape
+        keys = [key for key, own in self._images.items() if own == path]
+        return (keys[0], _channels_last(np.arange(np.prod(shape)).reshape(shape))) if keys else None
+
     def encode_mask(self, mask: Any) -> Array:
         """The allowed actions as [actions] or, padded with false, as [parts, choices].
 
@@ -149,7 +156,7 @@ class Spaces:
             shaped = shaped + getattr(space, "start", 0)
         else:
             shaped = np.minimum(
-                np.maximum(self._action_middle + self._action_radius * shaped, space.low), space.high
+                np.maximum(self.action_middle + self.action_radius * shaped, space.low), space.high
             )
             if space.dtype.kind != "f":
                 shaped = shaped.round()

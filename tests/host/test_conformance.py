@@ -15,7 +15,7 @@ from rlplug_actor_critic.algorithm import ActorCritic, ActorCriticLoss
 from rlplug_buffers.uniform import UniformBuffer
 from rlplug_networks.networks import Mlp
 
-BUNDLED = [entry.plugin for entry in installed().entries if entry.plugin.kind != "command"]
+BUNDLED = [entry.plugin for entry in installed().entries if entry.plugin.kind not in ("command", "advisor")]
 # These differ from another only in their runner, which the kit does not use for an algorithm.
 TWINS = {"a3c": "a2c", "gorila": "dqn"}
 

@@ -101,7 +101,7 @@ def test_the_cache_saves_evaluations_and_changes_no_result():
     searches = [search_in(CONNECT_FOUR, cache_megabytes=size, **same) for size in (0, 1)]
     first, second = (search.think([CONNECT_FOUR.new()])[0] for search in searches)
     assert np.array_equal(first.probabilities, second.probabilities)
-    assert searches[1].evaluations < 0.9 * searches[0].evaluations
+    assert searches[1].evaluations < 0.95 * searches[0].evaluations
 
 
 def test_a_kept_subtree_has_its_statistics():

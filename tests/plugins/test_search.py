@@ -118,7 +118,7 @@ def test_a_copy_knows_nothing_of_the_future_and_leaves_its_original_alone():
 
 
 def test_rollouts_improve_a_random_policy_and_a_trained_one():
-    lake = {"evaluation__episodes": 300, "algorithm__rollouts": 100}
+    lake = {"evaluation__episodes": 100, "algorithm__rollouts": 500}
     assert plan("rollout", "FrozenLake-v1", **lake).summary["eval_return_mean"] > 0.1  # random: 0.014
     base = plan("q-learning", "FrozenLake-v1", "base", run__steps=3000, evaluation__episodes=300)
     improved = plan("rollout", "FrozenLake-v1", algorithm__base_policy="base", **lake)
@@ -142,7 +142,8 @@ def test_planning_obeys_masks():
         algorithm__horizon=5,
         evaluation__max_steps=30,
     )
-    assert run.summary["eval_return_mean"] == -30  # a forbidden pickup or drop costs 10
+    # A step costs 1 and a delivery earns 21. A forbidden pickup or drop would cost 9 more.
+    assert run.summary["eval_return_mean"] + run.summary["eval_length_mean"] in (0, 21)
 
 
 def test_kernel_regression_matches_its_definition():

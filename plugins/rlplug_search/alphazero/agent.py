@@ -5,6 +5,7 @@ import numpy as np
 import torch
 
 from rlplug import Arrays, Setup
+from rlplug.kit import mask_scores
 from rlplug_search.agent import SearchAgent, Thought
 from rlplug_search.alphazero.network import PolicyAndValue
 from rlplug_search.alphazero.search import Search
@@ -36,6 +37,15 @@ class AlphaZeroAgent(SearchAgent):
 
     def start(self, observation: Arrays, fork: Any) -> Arrays:
         return observation
+
+    def as_function(self) -> tuple[Any, dict[str, Any]]:
+        """The network alone."""
+
+        def function(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            logits, values = self.network(inputs["observation"])
+            return {"action": mask_scores(logits, inputs["action_mask"]).argmax(-1), "value": values}
+
+        return function, {}
 
     def state_dict(self) -> dict[str, Any]:
         return self.network.state_dict()

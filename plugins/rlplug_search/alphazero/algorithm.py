@@ -1,8 +1,6 @@
 from math import inf, prod
 
-import psutil
-
-from rlplug import Agent, Algorithm, Learner, Objective, Setup, UserError
+from rlplug import Agent, Algorithm, Learner, Objective, Setup, UserError, usable_memory
 from rlplug_search.alphazero.agent import AlphaZeroAgent
 from rlplug_search.alphazero.learner import AlphaZeroLearner
 from rlplug_search.alphazero.network import PolicyAndValue
@@ -30,22 +28,24 @@ class AlphaZero(Algorithm):
         return setup.settings.batch_size * prod((setup.spaces.observation_space.shape or ())[1:])
 
     @classmethod
-    def check_resources(cls, setup: Setup) -> None:
+    def check_resources(cls, setup: Setup) -> int | None:
         recipe, settings, game = setup.recipe, setup.settings, _game(setup)
-        start, memory = game.new(), psutil.virtual_memory().total / recipe.learners_per_node
+        start, memory = game.new(), usable_memory() / recipe.learners_per_node
         nodes = (
             recipe.env.settings.num_envs * settings.simulations * (1 + KEPT_SEARCHES * settings.reuse_tree)
         )
         positions = min(settings.window, (recipe.run.steps or inf) / recipe.learners)
         position_bytes = start.observation.size * (1 if start.observation.itemsize == 1 else 4)
-        for key, what, size in (
+        needs = (
             ("env.num_envs", "trees", nodes * (NODE.itemsize + EDGE.itemsize * len(start.moves))),
             ("algorithm.window", "positions", positions * (position_bytes + 5 * game.move_count + 4)),
-        ):
+        )
+        for key, what, size in needs:
             if size > memory:
                 raise UserError(
                     f"each rank's {what} need {size / 1e9:,.0f} GB, and it has {memory / 1e9:,.0f} GB", key
                 )
+        return int(recipe.learners_per_node * sum(size for *_, size in needs))
 
 
 def _game(setup: Setup) -> Game:

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -21,6 +21,8 @@ class Matches(VectorEnv):
         self.game, self.opponents, self.opening_moves = game, opponents, opening_moves
         self.positions: list[Position] = [game.new(0)] * num_envs
         self.numbers, self._upcoming_number = [0] * num_envs, 0
+        self.on_position: Callable[[Position], None] = lambda position: None
+        """Is shown the first game as it goes."""
 
     def reset_arrays(self, seed: int | None) -> Arrays:
         self._upcoming_number = self._upcoming_number if seed is None else seed
@@ -28,8 +30,12 @@ class Matches(VectorEnv):
         return self.game.arrays(self.positions)
 
     def step_arrays(self, actions: Array) -> Step:
+        self.on_position(self.positions[0])
         self.positions[:] = [it.play(move) for it, move in zip(self.positions, actions.tolist(), strict=True)]
+        self.on_position(first := self.positions[0])
         self._reply(range(self.num_envs))
+        if self.positions[0] is not first and self.positions[0].result is not None:
+            self.on_position(self.positions[0])
         rewards, final, infos = np.zeros(self.num_envs), {}, {}
         for index, position in enumerate(self.positions):
             if position.result is not None:

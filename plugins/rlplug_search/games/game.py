@@ -3,7 +3,7 @@
 import random
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -121,6 +121,14 @@ class Game(EnvironmentSource):
 
         opponents = [make_opponent(name, self) for name in self.settings.opponents]
         return Matches(self, num_envs, opponents, self.settings.opening_moves)
+
+    def make_filmed(self, on_frame: Callable[[Array, float], None]) -> VectorEnv:
+        from rlplug_search.games.pictures import picture
+
+        env: Any = self.make(1, cores=1, training=False)
+        size = picture(str(self.new()), None).shape[1::-1]
+        env.on_position = lambda position: on_frame(picture(str(position), size), 2)
+        return env
 
     def describe_episodes(self, episodes: list[Episode]) -> dict[str, float]:
         return describe_match(episodes, self.settings.opponents)

@@ -3,7 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+from tensordict import TensorDict
 from torch import Tensor
+from torchrl.envs import ExplorationType, set_exploration_type
 
 from rlplug.agent import Agent
 from rlplug.gradient.actor import Actor
@@ -27,9 +31,25 @@ class PolicyAgent(Agent):
         return outputs[0].numpy()
 
     def value_batch(self, observations: Arrays, first: Array) -> Array:
-        values = self._run("state_value", observations, first, True)[1][0]
+        return self._in_raw_rewards(self._run("state_value", observations, first, True)[1][0]).numpy()
+
+    def as_function(self) -> tuple[Callable[[dict[str, Any]], dict[str, Any]], dict[str, Any]]:
+        example = {key: np.ones((1, *it.shape), it.dtype) for key, it in self.spaces.fields.items()}
+        actor = Actor(self.policy, example, "off")
+
+        def function(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+            data = TensorDict(inputs, next(iter(inputs.values())).shape[:1])
+            data["is_init"] = torch.zeros(*data.shape, 1, dtype=torch.bool)  # zeros as memory do the same
+            with set_exploration_type(ExplorationType.DETERMINISTIC):
+                data = self.policy(data)
+            outputs = {"action": data["action"], "value": self._in_raw_rewards(data["state_value"])}
+            return outputs | {key: data["next", key] for key in actor.memory_keys}
+
+        return function, {key: actor.inputs[key] for key in actor.memory_keys}
+
+    def _in_raw_rewards(self, values: Tensor) -> Tensor:
         rewards = getattr(self.policy, "reward_scale", None)
-        return (values if rewards is None else values * rewards.scale).numpy().ravel()
+        return (values if rewards is None else values * rewards.scale).flatten()
 
     def _run(
         self, key: str, observations: Arrays, first: Array, greedy: bool

@@ -4,7 +4,6 @@ from math import prod
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import psutil
 import torch
 from tensordict import TensorDictBase
 from torch import nn
@@ -16,6 +15,7 @@ from rlplug.gradient.learner import GradientLearner
 from rlplug.gradient.normalizer import RewardScale
 from rlplug.gradient.objective import Objective
 from rlplug.learner import Algorithm, Learner
+from rlplug.machine import usable_memory
 from rlplug.recipe.tables import CompileMode
 from rlplug.setup import Setup
 
@@ -54,6 +54,14 @@ class GradientAlgorithm(nn.Module, Algorithm):
         """Learns from a new segment [environments, time]. By default it is one update."""
         learner.update(batch)
 
+    def inspect(self, batch: TensorDictBase, learner: GradientLearner) -> None:
+        """Logs what would cost too much for every segment. It sees about one in 1,000 steps."""
+        learner.log("reward_size", float(batch["next", "reward"].abs().max()))
+        if "observation" in self.setup.spaces.observations:
+            learner.log("observation_size", float(batch["observation"].abs().max()))
+        if self.setup.spaces.action_kind == "continuous" and self.setup.spaces.has_bounded_actions:
+            learner.log("actions_at_bounds", float((batch["action"].abs() >= 0.99).float().mean()))
+
     @property
     def mode(self) -> CompileMode:
         mode = self.setup.recipe.run.compile
@@ -82,21 +90,22 @@ class GradientAlgorithm(nn.Module, Algorithm):
         return PolicyAgent(algorithm.policy, setup.spaces, setup.recipe.evaluation.deterministic, mode)
 
     @classmethod
-    def check_resources(cls, setup: Setup) -> None:
+    def check_resources(cls, setup: Setup) -> int | None:
         recipe = setup.recipe
         steps = recipe.env.settings.num_envs * setup.settings.segment_steps * recipe.learners_per_node
         # Each observation before and after its step, and about as much again for the rest.
         each = 64 + 3 * sum(
             prod(it.shape) * np.dtype(it.dtype).itemsize for it in setup.spaces.fields.values()
         )
-        if steps * each > psutil.virtual_memory().total:
+        if steps * each > usable_memory():
             raise UserError(
                 f"segments of {steps:,} steps in all need {steps * each / 1e9:,.0f} GB, more than this "
                 "machine has. Lower it, or env.num_envs.",
                 "algorithm.segment_steps",
             )
         if (buffer := setup.recipe.buffer) is not None and hasattr(buffer.load(), "check_resources"):
-            buffer.load().check_resources(buffer.settings, setup)
+            return steps * each + (buffer.load().check_resources(buffer.settings, setup) or 0)
+        return steps * each
 
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:

@@ -22,6 +22,8 @@ from rlplug.setup import seed_globally
 if TYPE_CHECKING:
     from rlplug.gradient.algorithm import GradientAlgorithm
 
+INSPECTION_PERIOD = 1000
+
 
 class GradientLearner(Learner):
     """Drives a `GradientAlgorithm`, whose `learn` may use `update`, `log`, `buffer` and the step counts.
@@ -108,6 +110,8 @@ class GradientLearner(Learner):
                 mirror.pull()
             if (rewards := self.algorithm.reward_scale) is not None:
                 rewards.observe(batch, team)
+            if self.own_steps % INSPECTION_PERIOD < collector.frames_per_batch:
+                self.algorithm.inspect(batch, self)
             self.algorithm.learn(batch, self)
             # Last, so that a batch is learned from as it was seen.
             for normalizer in self._normalizers:

@@ -63,7 +63,7 @@ class Recipe:
         changed = {key.lower(): value for key, value in self.evaluation.env.items()}
         env = self.env.settings.model_copy(update={"id": ""} if has_env_function else {})
         others = (choice.settings for choice in self.choices() if choice is not self.env)
-        tables = [env, env.model_copy(update=changed), *others]
+        tables = [env, env.model_copy(update=changed), *others, self.trainer]
         return list(dict.fromkeys(name for table in tables for name in table.named_code()))
 
     def tables(self) -> dict[str, dict[str, Any]]:

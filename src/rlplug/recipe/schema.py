@@ -26,7 +26,7 @@ def recipe_schema(registry: Registry) -> dict[str, Any]:
             choices.append(_table(plugin.settings))
             choices[-1]["properties"]["name"] = {"const": plugin.name, "description": plugin.summary}
         tables[table] = {"anyOf": choices}
-    tables |= {table: _table(model) for table, model in HOST_TABLES.items()}
+    tables |= {table: _table(model) for table, model in (HOST_TABLES | registry.command_tables()).items()}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "rlplug recipe",

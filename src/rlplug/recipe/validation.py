@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from rlplug.errors import UserError, suggest
 from rlplug.launchers import require_layout
+from rlplug.machine import usable_memory
 from rlplug.recipe.files import Draft, locate, merged
 from rlplug.recipe.model import TABLE_NAMES, Choice, Recipe
 from rlplug.recipe.tables import HOST_TABLES
@@ -72,9 +73,13 @@ def blame_key(draft: Draft, default_key: str | None = None) -> Iterator[None]:
 
 def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
     """The recipe. An unnamed network is chosen from `spaces`; without them its keys are only checked."""
+    commands = draft.registry.command_tables()
     for name in draft.tables:
-        if name not in TABLE_NAMES:
-            raise UserError(f"{draft.origin(name)}: [{name}]: unknown table. {suggest(name, TABLE_NAMES)}")
+        if name in commands:
+            command_settings(draft, name)
+        elif name not in TABLE_NAMES:
+            advice = suggest(name, [*TABLE_NAMES, *commands])
+            raise UserError(f"{draft.origin(name)}: [{name}]: unknown table. {advice}")
     algorithm = _named(draft, "algorithm", {})
     env = _environment(draft)
     needs: Any = algorithm.plugin
@@ -115,10 +120,12 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
     return recipe
 
 
+def command_settings(draft: Draft, name: str) -> Any:
+    return _settings(draft, name, draft.registry.command_tables()[name], draft.tables.get(name, {}), {})
+
+
 def check_processes(recipe: Recipe, draft: Draft) -> None:
     """Refuses a job whose processes cannot work together or cannot fit, before any is started."""
-    import psutil
-
     runner, trainer = recipe.runner, recipe.trainer
     with blame(draft, "trainer.devices"):
         if runner.load().asynchronous and (trainer.num_nodes > 1 or trainer.strategy == "ddp"):
@@ -132,14 +139,19 @@ def check_processes(recipe: Recipe, draft: Draft) -> None:
         if recipe.env.settings.single_instance and recipe.evaluation.env:
             raise UserError("has evaluation borrow the training environment, so evaluation.env cannot differ")
     with blame(draft, "runner"):
-        fit = psutil.virtual_memory().total // BYTES_PER_PROCESS
+        fit = usable_memory() // BYTES_PER_PROCESS
         if recipe.learners_per_node > fit:
             raise UserError(f"{recipe.learners_per_node} workers or ranks are too many: {fit} fit in memory")
     with blame(draft, "env.num_envs"):
-        env, memory = recipe.env.settings, psutil.virtual_memory().total
+        env, memory = recipe.env.settings, usable_memory()
         if (copies := env.num_envs * recipe.learners_per_node) * env.bytes_per_copy() > memory:
             fit = memory // env.bytes_per_copy()
             raise UserError(f"{copies:,} copies on this machine are too many: at most {fit:,} fit in memory")
+
+
+def least_memory(recipe: Recipe) -> int:
+    env = recipe.env.settings
+    return recipe.learners_per_node * (BYTES_PER_PROCESS + env.num_envs * env.bytes_per_copy())
 
 
 def evaluation_env_settings(recipe: Recipe, draft: Draft) -> Any:

@@ -11,7 +11,7 @@ from rlplug.registry import installed
 def check_by_name(name: str, overrides: dict[str, Any], files: list[Path]) -> None:
     """`name` is that of a plugin, or else the id of an environment."""
     registry = installed().including(files)
-    plugins = [entry.plugin for entry in registry.entries if entry.plugin.kind != "command"]
+    plugins = [entry.plugin for entry in registry.entries if hasattr(testing, f"check_{entry.plugin.kind}")]
     chosen = [plugin for plugin in plugins if plugin.name.lower() == name.lower()]
     if not chosen:
         advice = suggest(name, (plugin.name for plugin in plugins), listed=0)

@@ -4,6 +4,8 @@ from collections import Counter
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from rlplug.learner import Episode, Report, info_means
 from rlplug.training.callbacks import ChunkCallback
 from rlplug.training.module import Training
@@ -36,6 +38,8 @@ class Metrics(ChunkCallback):
             row["eval_return"] = training.eval_return
             row |= {f"eval_{name}": value for name, value in training.eval_views.items()}
         row |= {name: total / count for name, (total, count) in pending.metrics.items()} | pending.counts
+        if training.recipe.trainer.callbacks:
+            training.trainer.callback_metrics.update({key: torch.tensor(it) for key, it in row.items()})
         for logger in training.trainer.loggers:
             logger.log_metrics(row, step=training.steps)
         self._pending, self._logged_steps = Report(), training.steps

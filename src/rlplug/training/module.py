@@ -53,7 +53,7 @@ class Training(LightningModule):
         """The signal that some rank had received by the end of the last chunk."""
         self.own_signal = 0
         self.is_resuming = job.resumes is not None
-        self._chunk_steps, self._is_slow = 1, True
+        self._chunk_steps, self._is_slow, self._saves_learners = 1, True, False
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Lightning counts optimiser steps in `global_step`. This one moves nothing, and counts chunks.
@@ -130,7 +130,15 @@ class Training(LightningModule):
     def packed_agent(self) -> dict[str, Any]:
         return pack_agent(self.job, self.runner.learner.agent_state(), self.steps)
 
+    def save_latest(self) -> None:
+        self._saves_learners = True
+        self.trainer.save_checkpoint(self.checkpoint("latest"), weights_only=False)
+        self._saves_learners = False
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """A checkpoint that some other callback asks for holds the agent alone."""
+        if not self._saves_learners:
+            return checkpoint.update(self.packed_agent())
         folder, first = self.folder, self.trainer.global_rank * self._learners
         assert folder is not None
         own = self.runner.visit(lambda learner, index: learner_state.save(learner, folder, first + index))
@@ -142,6 +150,7 @@ class Training(LightningModule):
             checkpoint.update(self.packed_agent(), learner=learners[0]["state"], learners=learners)
             checkpoint.update(updates=self.updates, seconds=self.seconds, finished=self.report.finished)
             checkpoint.update(owes_evaluation=self.owes_evaluation)
+        return None
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         past, first = self.job.resumes, self.trainer.global_rank * self._learners

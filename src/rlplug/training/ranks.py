@@ -51,7 +51,7 @@ class OwnReductionDDP(DDPStrategy):
         try:
             with TemporaryDirectory() as folder, self._launching:
                 # The job itself and not its recipe, so that what a script or a notebook defined arrives too.
-                pickled = cloudpickle.dumps(replace(job, agent=None))
+                pickled = cloudpickle.dumps(replace(job, agent=None, registry=None))
                 Path(folder, "job").write_bytes(pickle.dumps((sys.path, pickled)))
                 os.environ[HANDOVER] = folder
                 self._launching.enter_context(main_module(__name__))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from rlplug import run_folder
@@ -19,8 +19,8 @@ from rlplug.training.module import Training
 class Folder(Callback):
     """Makes the run folder or, for a resumed run, takes it back to its checkpoint."""
 
-    def __init__(self, out: Path | None, starts_over: bool, stack: ExitStack) -> None:
-        self._out, self._starts_over, self._stack = out, starts_over, stack
+    def __init__(self, out: Path | None, starts_over: bool, stack: ExitStack, loggers: list[Logger]) -> None:
+        self._out, self._starts_over, self._stack, self._loggers = out, starts_over, stack, loggers
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         recipe, path = pl_module.recipe, self._out
@@ -42,7 +42,9 @@ class Folder(Callback):
             events = TensorBoardLogger(
                 path, name="", version="tensorboard", default_hp_metric=False, **goes_on
             )  # type: ignore[arg-type]
-            trainer.loggers = [MetricsCSV(path / "metrics.csv", pl_module.steps), events]
+            trainer.loggers = [MetricsCSV(path / "metrics.csv", pl_module.steps), events, *self._loggers]
+            for logger in self._loggers:
+                logger.log_hyperparams(recipe.tables())
         pl_module.folder = trainer.strategy.broadcast(path)
 
 
@@ -58,7 +60,7 @@ class LatestCheckpoint(ChunkCallback):
         if is_due or training.trainer.should_stop or (training.is_resuming and past and past.is_changed):
             for logger in training.trainer.loggers:
                 logger.save()  # no row that the checkpoint counts on may be lost after it
-            training.trainer.save_checkpoint(training.checkpoint("latest"), weights_only=False)
+            training.save_latest()
             self._saved_at = training.seconds
 
 
@@ -66,8 +68,10 @@ class StreamingCheckpointIO(TorchCheckpointIO):
     """Lightning's own writer builds the file in memory, and moves it from another file system."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         run_folder.write_checkpoint(Path(path), checkpoint)
-        drop_unused_parts(Path(path).parents[1], used_parts(checkpoint))
+        if "learners" in checkpoint:
+            drop_unused_parts(Path(path).parents[1], used_parts(checkpoint))
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
         return run_folder.read_checkpoint(Path(path))

@@ -3,6 +3,7 @@
 import logging
 import platform
 import shlex
+import textwrap
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from importlib.metadata import version
@@ -11,12 +12,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from rlplug.api import Run
 from rlplug.errors import Stopped
 from rlplug.evaluation import Evaluator
 from rlplug.job import Job
 from rlplug.learner import Runner
+from rlplug.lightning_extras import build_extras
+from rlplug.record import RunRecord
 from rlplug.run_folder import (
     FORMAT_VERSION,
     checkpoint_path,
@@ -26,6 +30,7 @@ from rlplug.run_folder import (
     write_summary,
 )
 from rlplug.training.callbacks import Signals
+from rlplug.training.extras import Extras
 from rlplug.training.metrics import Metrics
 from rlplug.training.module import Training
 from rlplug.training.progress import ProgressDisplay, learning_curve
@@ -49,7 +54,15 @@ def train(
             closing(Evaluator(job.evaluation_source, job.setup.recipe.evaluation))
         )
         signals = stack.enter_context(closing(Signals(training)))
-        callbacks = [signals, Folder(out, starts_over, stack), Evaluation(evaluator, job.agent)]
+        named, loggers = (build_extras(job.setup.recipe.trainer, key) for key in ("callbacks", "logger"))
+        # A named callback comes early, so that the others see it if it ends the run.
+        callbacks = [
+            signals,
+            Folder(out, starts_over, stack, loggers),
+            *named,
+            Evaluation(evaluator, job.agent),
+        ]
+        callbacks += [Metrics(), *[Extras(named)] * bool(named), LatestCheckpoint()]
 
         def poll() -> None:
             watchdog.feed()
@@ -57,7 +70,7 @@ def train(
                 raise Stopped(signal)
 
         try:
-            _fit(job, training, [*callbacks, Metrics(), LatestCheckpoint()], quiet)
+            _fit(job, training, callbacks, quiet)
             poll()
             if not training.trainer.is_global_zero:
                 return None
@@ -72,13 +85,16 @@ def train(
             _record_end(training, error)
             raise
         outcome = {f"eval_{key}": it for key, it in score.to_json().items()} | {"best_steps": best["steps"]}
-        run = Run(training.folder, _summary(training, "finished", outcome), job.agent)
-        write_summary(run.path, run.summary)
+        write_summary(training.folder, _summary(training, "finished", outcome))
+        run = Run(training.folder, job.agent)
     if not quiet:
         print(f"\n{learning_curve(run.metrics, training.recipe.algorithm.load().headline)}\n")
         print(f"Trained for {training.steps:,} steps in {training.seconds:,.1f} s.", end=" ")
         print(f"The best agent is from step {best['steps']:,}.")
-        print(f"Evaluated return: {score}\nRun folder: {run.path}", flush=True)
+        print(f"Evaluated return: {score}")
+        for finding in run.findings(job.registry):
+            print(f"\n{textwrap.fill(finding, 100)}\n")
+        print(f"Run folder: {run.path}", flush=True)
     return run
 
 
@@ -92,6 +108,8 @@ def _record_end(training: Training, error: BaseException) -> None:
     error.add_note(
         f"The run {'failed after' if has_failed else 'is at'} step {training.steps:,}. Run folder: {folder}"
     )
+    for finding in RunRecord(folder).findings(training.job.registry) if has_failed else ():
+        error.add_note(finding)
     if training.checkpoint("latest").exists():
         error.add_note(f"To go on from its last checkpoint: rlplug resume {shlex.quote(str(folder))}")
 
@@ -99,7 +117,7 @@ def _record_end(training: Training, error: BaseException) -> None:
 def _fit(job: Job, training: Training, callbacks: list[Callback], quiet: bool) -> None:
     recipe = training.recipe
     # Not its precision, which would reach returns and log-probabilities too. `Trunk` sees to that.
-    settings = recipe.trainer.model_dump(exclude={"strategy", "precision"})
+    settings = recipe.trainer.model_dump(exclude={"strategy", "precision", "callbacks", "logger"})
     if training.runner.asynchronous:
         settings |= {"accelerator": "cpu", "devices": 1}
     with ExitStack() as stack:
@@ -119,8 +137,9 @@ def _fit(job: Job, training: Training, callbacks: list[Callback], quiet: bool) -
             plugins=[StreamingCheckpointIO(), cluster(recipe.ranks)],
             max_epochs=-1,
             logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
+            check_val_every_n_epoch=2,  # with 1, callbacks would wait for the end of an epoch, and none comes
+            enable_checkpointing=any(isinstance(it, Checkpoint) for it in callbacks),
+            enable_progress_bar=any(isinstance(it, ProgressBar) for it in callbacks),
             enable_model_summary=False,
         )
         trainer.fit(

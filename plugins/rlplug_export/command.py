@@ -1,0 +1,45 @@
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import typer
+
+import rlplug
+from rlplug import CheckpointOption, PluginOption, RunArgument, TrustOption, UserError
+
+
+def export(
+    run: RunArgument,
+    out: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Ending in .onnx or .pt2. Default: RUN/policy.onnx and RUN/policy.pt2."
+        ),
+    ] = None,
+    checkpoint: CheckpointOption = None,
+    files: PluginOption = None,
+    trust: TrustOption = False,
+) -> None:
+    """Write a policy, from raw observations to the actions that env.step takes, for use without rlplug."""
+    paths = out or [Path(run, "policy.onnx"), Path(run, "policy.pt2")]
+    for path in out or ():
+        if path.suffix.lower() not in (".onnx", ".pt2") or path.is_dir() or not path.parent.is_dir():
+            raise UserError(
+                f"--out {path}: should be a file that ends in .onnx or .pt2, in a folder that exists."
+            )
+    if any(path.suffix.lower() == ".onnx" for path in paths) and not find_spec("onnxscript"):
+        raise UserError(
+            "ONNX needs the onnx extra. Run: pip install onnx onnxscript. Or pass --out FILE.pt2."
+        )
+    which: Any = checkpoint
+    agent = rlplug.load(run, which, plugins=files or [], trust=trust)
+    from rlplug_export.program import Exported
+
+    exported = Exported(agent)
+    for path in paths:
+        with TemporaryDirectory(dir=path.parent) as folder:
+            exported.save(unfinished := Path(folder, f"policy{path.suffix.lower()}"))
+            unfinished.replace(path)
+        print(f"Wrote {path}")
+    print(exported.describe())

@@ -1,0 +1,57 @@
+"""What runs in the forked processes."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import rlplug
+from rlplug import Stopped, TrainingError, UserError
+
+
+def plan(pipe: Any, recipes: list[dict[str, Any]], files: list[Path]) -> None:
+    """Sends the count of GPUs, and then each recipe's `Plan` or what is wrong with it."""
+    import torch
+
+    pipe.send(torch.cuda.device_count())
+    for tables in recipes:
+        try:
+            pipe.send(rlplug.check(tables, plugins=files))
+        except Exception as error:
+            pipe.send(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
+
+
+def train(tables: dict[str, Any], folder: Path, files: list[Path], cores: list[int], gpus: list[str]) -> None:
+    """Its output goes to the end of output.log. It exits as `rlplug run` would."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)  # Ctrl-C reaches the sweep alone, which passes it on once
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    with (folder / "output.log").open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    try:
+        rlplug.run(tables, plugins=files, out=folder, resume=True)
+    except Stopped as stop:
+        sys.exit(128 + stop.signal)
+    except Exception as error:
+        if not isinstance(error, UserError | TrainingError):
+            traceback.print_exc()
+        print(f"error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+
+
+def _stop_with_parent() -> None:
+    """If the sweep is killed, the run saves itself and ends."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    with suppress(OSError):
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,61 @@
+"""What a run folder says about its run, read without torch and at any time."""
+
+import csv
+import json
+import os
+import tomllib
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rlplug.errors import UserError
+from rlplug.registry import Registry, installed
+from rlplug.run_folder import FORMAT_VERSION
+
+
+class RunRecord:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+
+    @cached_property
+    def recipe(self) -> dict[str, dict[str, Any]]:
+        """Every setting, by table."""
+        return self._read("recipe.toml", tomllib.loads)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """Empty while the run trains, and after it was killed."""
+        summary = self._read("summary.json", lambda text: dict(json.loads(text or "{}")))
+        if summary.get("format_version", 1) > FORMAT_VERSION:
+            raise UserError(f"{self.path} has a later format than this rlplug reads. Upgrade it.")
+        return summary
+
+    @cached_property
+    def metrics(self) -> list[dict[str, float]]:
+        """The rows of metrics.csv, without their empty cells, and without one that is being written."""
+
+        def parse(text: str) -> list[dict[str, float]]:
+            whole = text if self.summary else text[: text.rfind("\n") + 1]
+            rows = csv.DictReader(whole.splitlines())
+            return [{key: float(cell) for key, cell in row.items() if cell} for row in rows if row["steps"]]
+
+        return self._read("metrics.csv", parse)
+
+    def findings(self, registry: Registry | None = None) -> list[str]:
+        """What the advisors make of its metrics."""
+        findings = []
+        for entry in (registry or installed()).of_kind("advisor"):
+            try:
+                findings += entry.plugin.load()(self)
+            except UserError:
+                raise
+            except Exception as error:  # advice is not worth a run's result
+                findings.append(f"The advisor {entry.plugin.name!r} failed: {type(error).__name__}: {error}")
+        return findings
+
+    def _read(self, name: str, parse: Any) -> Any:
+        path = self.path / name
+        try:
+            return parse(path.read_text(encoding="utf-8-sig") if path.exists() else "")
+        except (OSError, ValueError, TypeError, LookupError, csv.Error) as error:
+            raise UserError(f"{path} cannot be read: {type(error).__name__}: {error}") from None
