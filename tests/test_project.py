@@ -32,7 +32,10 @@ def imports(path):
 def test_the_host_imports_no_plugin_and_names_none():
     assert [path.name for path in HOST for module, _ in imports(path) if module.startswith("rlplug_")] == []
     names = [entry.plugin.name for entry in installed().of_kind("algorithm")]
-    pattern = re.compile(rf"\b({'|'.join(names)}|atari|cartpole|acrobot|pong)\b", re.IGNORECASE)
+    # In backticks, `rollout` is TorchRL's method.
+    pattern = re.compile(
+        rf"(?<!`(?=rollout`))\b({'|'.join(names)}|atari|cartpole|acrobot|pong)\b", re.IGNORECASE
+    )
     assert [path.name for path in HOST if pattern.search(path.read_text(encoding="utf-8"))] == []
 
 

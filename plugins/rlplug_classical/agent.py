@@ -88,14 +88,14 @@ class LinearAgent(Agent):
         states = np.arange(space.n)
         values, chances, estimates = self.consider(states, states)
         is_greedy = not self.arrays.keys() & {"policy", "preferences"} and "allowed" not in self.arrays
-        table, values = torch.from_numpy(estimates if is_greedy else chances), torch.tensor(values).float()
+        table, worth = torch.from_numpy(estimates if is_greedy else chances), torch.tensor(values).float()
 
         def function(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
             state = inputs["observation"].argmax(-1)
             scores = mask_scores(table[state], inputs.get("action_mask"))
             return {
                 "action": scores.argmax(-1),
-                "value": scores.amax(-1).float() if is_greedy else values[state],
+                "value": scores.amax(-1).float() if is_greedy else worth[state],
             }
 
         return function, {}

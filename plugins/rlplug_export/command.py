@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-import rlplug
-from rlplug import CheckpointOption, PluginOption, RunArgument, TrustOption, UserError
+from rlplug import CheckpointOption, PluginOption, RunArgument, TrustOption, UserError, load
 
 
 def export(
@@ -33,7 +32,7 @@ def export(
             "ONNX needs the onnx extra. Run: pip install onnx onnxscript. Or pass --out FILE.pt2."
         )
     which: Any = checkpoint
-    agent = rlplug.load(run, which, plugins=files or [], trust=trust)
+    agent = load(run, which, plugins=files or [], trust=trust)
     from rlplug_export.program import Exported
 
     exported = Exported(agent)

@@ -22,7 +22,7 @@ PLANS: dict[str, Any] = {
 
 def game_plugin(name: str, summary: str, implementation: Any, **more: Any) -> EnvironmentPlugin:
     """The record of a `Game` whose `env.id` is its name."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "settings": GameSettings,
         "suits": partial(_is_named, name),
         "trial": {"env.id": name},

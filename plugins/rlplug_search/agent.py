@@ -36,7 +36,9 @@ class Thought(NamedTuple):
 
     def choose(self, deterministic: bool = True) -> Any:
         index = (
-            self.best if deterministic else random.choices(range(len(self.actions)), self.probabilities)[0]
+            self.best
+            if deterministic
+            else random.choices(range(len(self.actions)), list(self.probabilities))[0]
         )
         return self.actions[index] if self.actions.ndim > 1 else int(self.actions[index])
 

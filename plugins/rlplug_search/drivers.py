@@ -114,4 +114,5 @@ def drivers(rules: Any) -> Drivers:
                     retreat(nodes, edges, node, VIRTUAL_LOSS)
         return slot
 
-    return Drivers(*(kernel(loop) if isinstance(rules, ModuleType) else loop for loop in (simulate, gather)))
+    is_compiled = isinstance(rules, ModuleType)
+    return Drivers(kernel(simulate), kernel(gather)) if is_compiled else Drivers(simulate, gather)

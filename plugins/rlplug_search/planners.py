@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-import rlplug
-from rlplug import Agent, Arrays, EnvironmentSource, Learner, Setup, Spaces, UserError
+from rlplug import Agent, Array, Arrays, EnvironmentSource, Learner, Setup, Spaces, UserError, load
 from rlplug.kit import generator
 from rlplug_search.acting import ActingLearner, Planner
 from rlplug_search.agent import SearchAgent, Thought
@@ -55,7 +54,7 @@ class PlayoutAgent(SearchAgent):
     def start(self, observation: Arrays, fork: Any) -> Any:
         if not isinstance(self.world, TableWorld):
             return super().start(observation, fork)
-        state = state_number(observation)
+        state = self.state_number(observation["observation"])
         if not 0 <= state < len(self.world.work.allowed):
             raise ValueError(f"There is no state {state}")
         if self.settings.model == "counts":
@@ -63,6 +62,10 @@ class PlayoutAgent(SearchAgent):
         elif not self.world.work.allowed[state].any():
             raise ValueError(f"State {state} is terminal")
         return state
+
+    def state_number(self, vector: Array) -> int:
+        """A large table shows the number itself, where a small one shows a one-hot vector."""
+        return int(vector.argmax() if isinstance(self.spaces.observation_space, Discrete) else vector[0])
 
     def state_dict(self) -> dict[str, Any]:
         return self.world.state_dict() if self.settings.model == "counts" else {}  # type: ignore[attr-defined]
@@ -107,21 +110,17 @@ class PlayoutAgent(SearchAgent):
         return SimulatedWorld(spaces, self.settings.action_levels, self.base)
 
 
-def state_number(observation: Arrays) -> int:
-    """From a one-hot vector or, in a large table, from the number itself."""
-    vector = observation["observation"]
-    return int(vector.argmax() if len(vector) > 1 else vector[0])
-
-
 def _load_base(name: str, spaces: Spaces) -> Agent | None:
     if name.lower() == "random":
         return None
     try:
-        base = rlplug.load(Path(name).expanduser())
+        base = load(Path(name).expanduser())
     except UserError as error:
         raise UserError(f'should be "random" or a run folder. {error}', "algorithm.base_policy") from error
     if (base.spaces.observations, base.spaces.action_space) != (spaces.observations, spaces.action_space):
         raise UserError(f"was trained for {base.spaces}, and not for {spaces}", "algorithm.base_policy")
+    if isinstance(base, SearchAgent) and not base.state_dict():
+        raise UserError("only plans, and has learned no policy", "algorithm.base_policy")
     return base
 
 
@@ -134,14 +133,15 @@ class CountingLearner(ActingLearner):
         world, settings, seen = self.agent.world, self.setup.settings, self.observation
         assert isinstance(world, TableWorld)
         world.work.unknown[:] = settings.known_visits, settings.unknown_return
-        states = [state_number({"observation": row}) for row in seen["observation"]]
+        states = [self.agent.state_number(row) for row in seen["observation"]]
         actions = self.agent.act_batch(seen, np.ones(len(states), bool), True)
         step = self.step(actions)
         for row, state in enumerate(states):
             after = step.final.get(row) or {key: array[row] for key, array in step.observation.items()}
-            world.see(state_number(after), None if step.terminated[row] else after.get("action_mask"))
-            world.count(state, actions[row], state_number(after), step.reward[row], step.terminated[row])
-        self.log("known_pairs", np.count_nonzero(world.work.totals >= settings.known_visits))
+            next_state = self.agent.state_number(after["observation"])
+            world.see(next_state, None if step.terminated[row] else after.get("action_mask"))
+            world.count(state, actions[row], next_state, step.reward[row], step.terminated[row])
+        self.log("known_pairs", int((world.work.totals >= settings.known_visits).sum()))
 
 
 class Uct(Planner):

@@ -90,7 +90,7 @@ class TableWorld(World):
         samples = np.full((states, 1 if base is None or base.deterministic else BASE_SAMPLES), -1)
         table = Table(np.zeros(1, np.int64), generator(0), np.array([0.5, 0]), *pairs, samples, *rows)
         super().__init__(sys.modules[__name__], table)
-        for state in np.flatnonzero(~known.is_terminal) if known is not None and base else ():
+        for state in np.flatnonzero(~known.is_terminal).tolist() if known is not None and base else ():
             self._ask_base(state)
 
     def make_roots(self, count: int) -> Array:
@@ -141,6 +141,8 @@ class TableWorld(World):
     def _ask_base(self, state: int) -> None:
         assert self.base is not None
         mask = self.work.allowed[state] if self.base.spaces.masked else None
+        observation = state + int(getattr(self.base.spaces.observation_space, "start", 0))
+        first_action = int(getattr(self.base.spaces.action_space, "start", 0))
         for sample in range(self.work.base.shape[1]):
             self.base.reset()
-            self.work.base[state, sample] = self.base.act(int(state), mask=mask)
+            self.work.base[state, sample] = self.base.act(observation, mask=mask) - first_action

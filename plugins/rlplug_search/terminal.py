@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import rlplug
-from rlplug import PluginOption, RunArgument, TrustOption, UserError
+from rlplug import PluginOption, RunArgument, TrustOption, UserError, load
 
 if TYPE_CHECKING:
     from rlplug_search.agent import Thought
@@ -19,7 +18,7 @@ HELP = "Type a move, or one of: moves, hint, undo, quit."
 
 def load_player(run: Path, simulations: int | None, files: list[Path] | None, trust: bool) -> Any:
     overrides = {"algorithm.simulations": simulations} if simulations else {}
-    agent = rlplug.load(run, overrides=overrides, plugins=files or [], trust=trust)
+    agent = load(run, overrides=overrides, plugins=files or [], trust=trust)
     if getattr(agent, "game", None) is None:
         raise UserError(f"{run} is not a run of alphazero, uct or rollout on a game.")
     return agent
@@ -34,7 +33,7 @@ def play(
 ) -> None:
     """Play a game against an agent, and see what it thinks of its moves."""
     agent = load_player(run, simulations, files, trust)
-    position, turns = agent.game.new(), []
+    position, turns = agent.game.new(), list[Any]()
     print(f"You move {'second' if second else 'first'}. {HELP}")
     while position.result is None:
         if position.player != second:

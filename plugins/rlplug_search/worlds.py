@@ -27,8 +27,8 @@ class World:
 
     def __init__(self, rules: Any = None, work: Any = None) -> None:
         self.rules: Any = rules or type(self)
-        self.work = self if work is None else work
-        self.drivers = drivers(self.rules)
+        self.work: Any = self if work is None else work
+        self.drivers = drivers(self.rules)  # type: ignore[arg-type]
 
     def make_roots(self, count: int) -> Any:
         return [None] * count

@@ -10,8 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import rlplug
-from rlplug import Stopped, TrainingError, UserError
+from rlplug import Stopped, TrainingError, UserError, check, run
 
 
 def plan(pipe: Any, recipes: list[dict[str, Any]], files: list[Path]) -> None:
@@ -21,7 +20,7 @@ def plan(pipe: Any, recipes: list[dict[str, Any]], files: list[Path]) -> None:
     pipe.send(torch.cuda.device_count())
     for tables in recipes:
         try:
-            pipe.send(rlplug.check(tables, plugins=files))
+            pipe.send(check(tables, plugins=files))
         except Exception as error:
             pipe.send(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
 
@@ -38,7 +37,7 @@ def train(tables: dict[str, Any], folder: Path, files: list[Path], cores: list[i
             os.dup2(log.fileno(), stream.fileno())
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
-        rlplug.run(tables, plugins=files, out=folder, resume=True)
+        run(tables, plugins=files, out=folder, resume=True)
     except Stopped as stop:
         sys.exit(128 + stop.signal)
     except Exception as error:

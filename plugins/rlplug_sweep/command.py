@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-import rlplug
-from rlplug import PluginOption, SetOption, TrainingError, UserError, parse_assignment
+from rlplug import PluginOption, SetOption, TrainingError, UserError, parse_assignment, read_recipe
 from rlplug_report.command import report
 from rlplug_sweep import MOST_RUNS
 from rlplug_sweep.grids import folder_name, run_grid
@@ -41,7 +40,7 @@ def sweep(
     overrides |= {f"sweep.{key}": value for key, value in options.items() if value is not None}
     for name, texts in (("grid", grid), ("search", search)):
         overrides |= {f"sweep.{name}": dict(_values(name, text) for text in texts)} if texts else {}
-    tables = rlplug.read_recipe(recipe, overrides, plugins=files or [])
+    tables = read_recipe(recipe, overrides, plugins=files or [])
     settings, base = tables["sweep"], {name: it for name, it in tables.items() if isinstance(it, dict)}
     checksum = hashlib.sha256(
         json.dumps([identity(base), settings.search], default=str, sort_keys=True).encode()

@@ -7,8 +7,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-import rlplug
-from rlplug import Plan, UserError
+from rlplug import Plan, UserError, read_recipe
 from rlplug_sweep import MOST_RUNS, SweepSettings, dotted
 from rlplug_sweep.pool import Job
 from rlplug_sweep.sweeper import Sweeper
@@ -25,7 +24,7 @@ def seeds_of(settings: SweepSettings, base: dict[str, Any]) -> list[int]:
 
 
 def changed(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    tables = rlplug.read_recipe(base, changes)
+    tables = read_recipe(base, changes)
     return {name: table for name, table in tables.items() if isinstance(table, dict)}
 
 

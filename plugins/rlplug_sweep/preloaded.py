@@ -2,9 +2,9 @@
 
 import gc
 
-import rlplug
+from rlplug import preload
 
 gc.disable()  # searching torch's million objects for cycles would take seconds
-rlplug.preload()
+preload()
 gc.freeze()  # and in a child it would copy their pages
 gc.enable()

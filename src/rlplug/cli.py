@@ -78,7 +78,7 @@ def evaluate(
     checkpoint: CheckpointOption = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Play other episodes than the run did.")] = None,
     opponent: Annotated[
-        str | None, typer.Option(help="In a game: random, uct:SIMULATIONS, gtp:COMMAND or another run.")
+        str | None, typer.Option(help="Whom to play in a game, such as random or another run.")
     ] = None,
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Film one episode, or --episodes, as .mp4 or .gif.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from rlplug_search.worlds import CompiledWorld, World
 class CompiledGame(Game):
     """Its `rules` are a module of kernels. Its first two planes are the stones of the two players."""
 
-    rules: ClassVar[ModuleType]
+    rules: ModuleType
     shape: tuple[int, int, int]
     columns = "abcdefgh"
     is_bottom_up = False

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-import rlplug
-from rlplug import Agent, TrainingError, UserError
+from rlplug import Agent, TrainingError, UserError, load
 from rlplug_search.agent import SearchAgent
 from rlplug_search.games.boards import Go
 from rlplug_search.games.game import Game, Position
@@ -107,7 +106,7 @@ def make_opponent(name: str, game: Game) -> Opponent:
         raise UserError(
             f'{name!r} is no run folder, and not "random", "uct:SIMULATIONS" or "gtp:COMMAND"', "env.opponent"
         )
-    agent = rlplug.load(folder)
+    agent = load(folder)
     rules = type(getattr(agent, "game", None) or game), agent.spaces.fields, agent.spaces.action_space
     if rules != (type(game), game.spaces.fields, game.spaces.action_space):
         raise UserError(f"{name} plays another game, or sees it differently", "env.opponent")
