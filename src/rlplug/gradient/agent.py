@@ -28,10 +28,10 @@ class PolicyAgent(Agent):
     def act_batch(self, observations: Arrays, first: Array, deterministic: bool) -> Array:
         actor, outputs = self._run("action", observations, first, deterministic)
         actor.remember(outputs)
-        return outputs[0].numpy()
+        return outputs[0].numpy().copy()
 
     def value_batch(self, observations: Arrays, first: Array) -> Array:
-        return self._in_raw_rewards(self._run("state_value", observations, first, True)[1][0]).numpy()
+        return self._in_raw_rewards(self._run("state_value", observations, first, True)[1][0]).numpy().copy()
 
     def as_function(self) -> tuple[Callable[[dict[str, Any]], dict[str, Any]], dict[str, Any]]:
         example = {key: np.ones((1, *it.shape), it.dtype) for key, it in self.spaces.fields.items()}

@@ -183,7 +183,7 @@ class _Group:
 
     def act(self, t: int) -> None:
         outputs = self._act()
-        self._actions = outputs[0].numpy()
+        self._actions = outputs[0].numpy().copy()
         if self._in_background:
             self.env.send(self._actions)
         results = outputs[self._skipped : self._skipped + self._stored]

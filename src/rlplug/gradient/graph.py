@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlplug.errors import TrainingError
 from rlplug.gradient.native import load_native
+from rlplug.gradient.tape.program import write_tape
 from rlplug.recipe.tables import CompileMode
 from rlplug.setup import private_randomness
 
@@ -27,6 +28,7 @@ def derive(
 
     Other tensors that it uses, such as parameters, are read anew on each call and must change only in
     place. Recording has no side effect, if `buffers` lists those of them that `function` writes to.
+    Its results last until its next call.
     """
     if mode == "off":
         return function
@@ -38,10 +40,16 @@ def derive(
             for buffer, before in saved:
                 if not torch.equal(buffer, before):
                     buffer.copy_(before)
-            _turn_narrow_products(module.graph)
             graph, captured = _simplify(module, fold_views=mode == "trace")
             if examples[0].is_cuda:
                 return _for_cuda(graph, captured, mode)
+            if (
+                mode == "trace"
+                and torch.get_num_threads() == 1
+                and (tape := write_tape(graph, examples, captured))
+            ):
+                return tape
+            _turn_narrow_products(graph)
             inputs = [*map(torch.clone, examples), *map(torch.clone, captured)]
             if mode == "native" and examples[0].is_cpu and (native := load_native(graph, inputs)) is not None:
                 return lambda inputs: native(inputs + captured)
@@ -80,9 +88,9 @@ def _script(module: fx.GraphModule) -> Any:
     return torch.jit.script(module).forward
 
 
-def _turn_narrow_products(graph: fx.Graph) -> None:
+def _turn_narrow_products(module: fx.GraphModule) -> None:
     """MKL is up to five times as fast on a product with a few rows as on one with a few columns."""
-    aten = torch.ops.aten
+    aten, graph = torch.ops.aten, module.graph
     for node in [node for node in graph.nodes if node.target in (aten.mm.default, aten.bmm.default)]:
         result: Any = node.meta.get("val")
         if result is not None and result.is_cpu and 2 <= result.shape[-1] <= 8 and result.shape[-2] >= 64:
@@ -91,6 +99,8 @@ def _turn_narrow_products(graph: fx.Graph) -> None:
                 turned = graph.call_function(node.target, (right, left))
                 back = graph.call_function(aten.transpose.int, (turned, -1, -2))
                 node.replace_all_uses_with(graph.call_function(aten.contiguous.default, (back,)))
+    graph.eliminate_dead_code()
+    module.recompile()
 
 
 def _simplify(module: fx.GraphModule, fold_views: bool) -> tuple[fx.GraphModule, list[Tensor]]:

@@ -73,7 +73,7 @@ class Update:
             graph.staging.fill(inputs)
             others = self._descend(graph, graph.replay()) if self._leaves_device else graph.replay()
         graph.count += 1
-        return dict(zip(graph.others, others, strict=True))
+        return {key: result.clone() for key, result in zip(graph.others, others, strict=True)}
 
     def refresh(self) -> None:
         if self.weights is not self.state.weights:
