@@ -10,8 +10,7 @@ from torchrl.objectives import A2CLoss
 from rlplug import GradientAlgorithm, GradientLearner, Setup
 from rlplug.kit import advantages
 from rlplug_actor_critic import ActorCriticSettings
-from rlplug_actor_critic.heads import make_networks
-from rlplug_actor_critic.returns import explained_variance, segment_advantages
+from rlplug_actor_critic.heads import explained_variance, make_networks
 
 
 class ActorCriticLoss(A2CLoss):
@@ -58,5 +57,5 @@ class ActorCritic(GradientAlgorithm):
     def inspect(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         super().inspect(batch, learner)
         if batch.numel() > 1:
-            advantage = segment_advantages(self, batch)
+            advantage = self.segment_advantages(batch, self.settings.gae_lambda)
             learner.log("explained_variance", explained_variance(batch["state_value"], advantage))

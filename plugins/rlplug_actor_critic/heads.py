@@ -90,3 +90,7 @@ def _make_actor(trunk: Trunk, spaces: Spaces, settings: PolicySettings) -> Any:
         log_prob_key="action_log_prob",
     )
     return Sequential(head, sampler)
+
+
+def explained_variance(values: Tensor, advantage: Tensor) -> float:
+    return float(1 - advantage.var() / ((advantage + values).var() + 1e-8))

@@ -11,8 +11,7 @@ from torchrl.objectives import ClipPPOLoss
 
 from rlplug import GradientAlgorithm, GradientLearner, Schedule, Setup, horizon
 from rlplug_actor_critic import PpoSettings
-from rlplug_actor_critic.heads import make_networks
-from rlplug_actor_critic.returns import explained_variance, segment_advantages
+from rlplug_actor_critic.heads import explained_variance, make_networks
 
 
 class PpoLoss(ClipPPOLoss):
@@ -96,7 +95,7 @@ class Ppo(GradientAlgorithm):
 
     def _columns(self, batch: TensorDictBase, learner: GradientLearner) -> dict[str, Tensor]:
         """What the loss reads, with one row for each step or, under an LSTM, for each sequence."""
-        values, advantage = batch["state_value"], segment_advantages(self, batch)
+        values, advantage = batch["state_value"], self.segment_advantages(batch, self.settings.gae_lambda)
         columns = dict(batch.exclude("next").items(), advantage=advantage, value_target=advantage + values)
         learner.log("value", float(values.mean()))
         if batch.numel() > 1:

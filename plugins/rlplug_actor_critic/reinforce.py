@@ -9,7 +9,6 @@ from torch import nn
 from torchrl.objectives import ReinforceLoss
 
 from rlplug import GradientAlgorithm, GradientLearner, Setup
-from rlplug.kit import advantages
 from rlplug_actor_critic import ReinforceSettings
 from rlplug_actor_critic.heads import make_networks
 
@@ -82,10 +81,8 @@ class Reinforce(GradientAlgorithm):
     def _whole_round(self) -> TensorDictBase:
         """One row for each environment's segment, padded to a power of two so that few graphs are needed."""
         steps: Any = torch.cat(self._round, 1)
-        after, values = steps.pop("next"), steps["state_value"]
-        if self.reward_scale is not None:
-            after["reward"] = self.reward_scale(after["reward"])
-        advantage = advantages(values, after, self.settings.gamma, 1.0)
+        values, advantage = steps["state_value"], self.segment_advantages(steps, 1.0)
+        del steps["next"]
         steps["value_target"] = advantage + values
         steps["advantage"] = advantage if self.settings.baseline else steps["value_target"]
         rows = steps.reshape(-1, self.settings.segment_steps)

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,14 @@ from rlplug_atari.screens import Stacker
 TWO_PLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}
 
 
+@cache
+def _screen_shape(game: str) -> tuple[int, int]:
+    ALEInterface.setLoggerMode(LoggerMode.Error)
+    emulator = ALEInterface()
+    emulator.loadROM(roms.get_rom_path(game))
+    return emulator.getScreenDims()
+
+
 class AtariSource(EnvironmentSource):
     def __init__(self, settings: AtariSettings) -> None:
         super().__init__(settings)
@@ -26,10 +35,7 @@ class AtariSource(EnvironmentSource):
             advice = suggest(settings.id, (f"ALE/{title}-v5" for title in games))
             raise UserError(f"ale-py has no game {settings.id!r}. {advice}")
         self.game = found[0]
-        ALEInterface.setLoggerMode(LoggerMode.Error)
-        emulator = ALEInterface()
-        emulator.loadROM(roms.get_rom_path(self.game))
-        self.screen_shape: tuple[int, int] = emulator.getScreenDims()
+        self.screen_shape = _screen_shape(self.game)
 
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
         return AtariEnv(self, num_envs, cores, training)

@@ -67,6 +67,10 @@ class PairColumn:
             write_ring(ring, first, rows.swapaxes(0, 1).reshape(-1, rows.shape[-1]))
 
     def read(self, numbers: Array, is_after: bool, out: Tensor) -> None:
+        if out.is_cpu:
+            ring = self._rings[is_after]
+            ring.take(numbers % len(ring), 0, out.numpy(), "clip")  # which, unlike "raise", needs no buffer
+            return
         slots = torch.from_numpy(numbers % len(self.before)).to(out.device, non_blocking=True)
         torch.index_select(self.after if is_after else self.before, 0, slots, out=out)
 

@@ -1,18 +1,14 @@
 """Features are sparse: for each observation, the indices of `width` of them and their values."""
 
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from itertools import product
 from math import prod
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces as gym
 
-from rlplug import Array, Spaces, TransitionTable, UserError, suggest
+from rlplug import Array, Spaces, TransitionTable, UserError, import_named, suggest
 from rlplug_classical.spreadsheets import as_text, number, read_rows
 
 KEY = "algorithm.features"
@@ -41,7 +37,7 @@ class States:
     @classmethod
     def of(cls, spaces: Spaces) -> "States | None":
         parts: list[tuple[range, bool]] = []
-        for leaf in _leaves(spaces.observation_space):
+        for _, leaf in spaces.leaves:
             if isinstance(leaf, gym.Discrete | gym.MultiDiscrete):
                 sizes = np.ravel(leaf.n if isinstance(leaf, gym.Discrete) else leaf.nvec).tolist()
                 parts += [
@@ -72,14 +68,6 @@ class States:
         if table is not None and table.state_names is not None:
             return list(table.state_names)
         return [" ".join(map(str, values)) for values in product(*self.ranges)]
-
-
-def _leaves(space: Any) -> Iterator[Any]:
-    if isinstance(space, gym.Dict | gym.Tuple):
-        for inner in space.values() if isinstance(space, gym.Dict) else space:
-            yield from _leaves(inner)
-    else:
-        yield space
 
 
 class Features(ABC):
@@ -223,10 +211,8 @@ def _bounds(settings: Any, spaces: Spaces) -> Array:
 
 
 def _import(name: str) -> Any:
-    if (folder := str(Path.cwd())) not in sys.path:
-        sys.path.append(folder)
     try:
-        return resolve_name(name)
+        return import_named(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"cannot import {name!r}: {error}", KEY) from error
 

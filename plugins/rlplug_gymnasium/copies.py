@@ -7,11 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rlplug import Array, Arrays, Spaces, Step, TrainingError, UserError
+from rlplug import Array, Arrays, Spaces, Step, TrainingError, UserError, seed_globally
 from rlplug_gymnasium import GymnasiumSettings, snapshots
 from rlplug_gymnasium.contract import check_observation
 from rlplug_gymnasium.maker import Maker, close, is_torchrl
-from rlplug_gymnasium.snapshots import seed_globally
 
 MASK = "action_mask"
 Outcome = tuple[Step, Array, dict[int, dict[str, float]]]
@@ -104,7 +103,7 @@ class Copies:
         self._check([observation])
         if self._seeks_masks and find_mask(first, observation, info) is not None:
             self.spaces = Spaces(first.observation_space, first.action_space, masked=True)
-        self._is_new = True
+        self._is_new, self._no_ends = True, (np.zeros(self.count, bool), np.zeros(self.count, bool))
         opened.pop_all()
 
     def reset(self, seed: int | None) -> Arrays:
@@ -117,13 +116,15 @@ class Copies:
 
     def step(self, actions: Array) -> Outcome:
         observations: list[Any] = []
-        rewards, terminations, truncations, infos = [], [], [], []
+        rewards, infos, flags = [], [], self._no_ends
         final: dict[int, Arrays] = {}
         logged = {}
         for env, action in zip(self.envs, self.spaces.decode(actions), strict=True):
             observation, reward, terminated, truncated, info = env.step(action)
             if terminated or truncated:
                 index = len(observations)
+                flags = flags if final else (flags[0].copy(), flags[1].copy())
+                flags[0][index], flags[1][index] = terminated, truncated
                 # Encoded now, since `reset` may write into the same array.
                 last = self._encode([observation], [info], index)
                 final[index] = {key: array[0] for key, array in last.items()}
@@ -131,13 +132,10 @@ class Copies:
                 observation, info = env.reset()
             observations.append(observation)
             rewards.append(reward)
-            terminations.append(terminated)
-            truncations.append(truncated)
             infos.append(info)
         if self._is_new:
             self._is_new = False
             self._check(observations)
-        flags = np.array(terminations, dtype=bool), np.array(truncations, dtype=bool)
         arrays = self._encode(observations, infos)
         step = Step(arrays, np.array(rewards, dtype=np.float64), *flags, final)
         return step, np.array([take() for take in self._takers]) if self._takers else step.reward, logged

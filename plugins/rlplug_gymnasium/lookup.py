@@ -1,9 +1,7 @@
 """From names to environments and wrappers, with advice where that fails."""
 
-import sys
 from collections.abc import Callable
 from functools import reduce
-from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from rlplug import UserError, suggest
+from rlplug import UserError, import_named, suggest
 
 EXTRAS = ("box2d", "mujoco")
 
@@ -66,17 +64,14 @@ def find_wrapper(name: str) -> Callable[..., Any]:
 
 
 def _import(module: str) -> ModuleType:
-    # Last on the path, so that a stray file in this folder cannot take the place of a library.
-    if (folder := str(Path.cwd())) not in sys.path:
-        sys.path.append(folder)
     if not all(part.isidentifier() for part in module.replace("-", "_").split(".")):
         raise UserError(f'{module!r} is not the name of a module. Write "my_module:MyEnv-v0".')
     try:
-        return import_module(module)
+        return import_named(f"{module}:")
     except ModuleNotFoundError as error:
         advice = " Leave out the .py." if module.endswith(".py") else ""
         raise UserError(
-            f"cannot import {module!r} from {folder} or the installed packages: {error}.{advice}"
+            f"cannot import {module!r} from {Path.cwd()} or the installed packages: {error}.{advice}"
         ) from error
 
 

@@ -10,10 +10,19 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from rlplug import Array, Arrays, Spaces, Step, TrainingError, UserError, follow_parent, main_module
+from rlplug import (
+    Array,
+    Arrays,
+    Spaces,
+    Step,
+    TrainingError,
+    UserError,
+    follow_parent,
+    main_module,
+    seed_globally,
+)
 from rlplug_gymnasium.copies import Batch, Outcome, open_batch
 from rlplug_gymnasium.maker import Maker
-from rlplug_gymnasium.snapshots import seed_globally
 
 EXIT_SECONDS = 5
 

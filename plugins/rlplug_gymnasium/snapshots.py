@@ -1,8 +1,6 @@
 """Pickles environments, and notices when a pickle has silently dropped some of their state."""
 
 import pickle
-import random
-import sys
 from typing import Any
 
 import cloudpickle
@@ -39,11 +37,3 @@ def plain_state(env: Any, generators: bool = True) -> list[dict[str, Any]]:
         elif isinstance(value, int | float | np.generic | np.ndarray) and np.asarray(value).dtype != object:
             own[key] = np.asarray(value).tobytes()
     return [own, *(plain_state(env.env, generators) if env is not env.unwrapped else [])]
-
-
-def seed_globally(seed: int) -> None:
-    """For environments that draw from the global generators."""
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)

@@ -36,7 +36,9 @@ from .learner import Team as Team
 from .listings import plugin_names as plugin_names
 from .machine import STOP_SIGNALS as STOP_SIGNALS
 from .machine import follow_parent as follow_parent
+from .machine import import_named as import_named
 from .machine import main_module as main_module
+from .machine import seed_globally as seed_globally
 from .machine import usable_cores as usable_cores
 from .machine import usable_memory as usable_memory
 from .options import CheckpointOption as CheckpointOption

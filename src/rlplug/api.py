@@ -12,8 +12,10 @@ from rlplug import run_folder
 from rlplug.console import notice, quiet_libraries
 from rlplug.errors import UserError
 from rlplug.launchers import adopt_layout, is_first_rank, launched_layout
+from rlplug.learner import Runner
 from rlplug.machine import limit_spinning
 from rlplug.recipe.files import Draft
+from rlplug.recipe.model import Recipe
 from rlplug.recipe.validation import (
     RecipeSource,
     blame_key,
@@ -213,8 +215,7 @@ def run_draft(
             if run_folder.checkpoint_path(out, "latest").exists():
                 return _continue(out, draft, quiet, trust, True, stack)
             run_folder.require_false_start(out)
-        runner = stack.enter_context(closing(recipe.runner.load()(recipe.runner.settings)))
-        watchdog = stack.enter_context(closing(Watchdog(recipe.run.hang_minutes)))
+        runner, watchdog = _start(recipe, stack)
         stack.enter_context(quiet_libraries())
         from rlplug.job import prepare
 
@@ -263,12 +264,16 @@ def _continue(
         job.agent.load_state_dict(read_agent_state(str(folder)))
         return Run(folder, job.agent)
     check_processes(recipe, asked)
-    runner = stack.enter_context(closing(recipe.runner.load()(recipe.runner.settings)))
-    watchdog = stack.enter_context(closing(Watchdog(recipe.run.hang_minutes)))
+    runner, watchdog = _start(recipe, stack)
     from rlplug.training.trainer import train
 
     with blame_key(asked):
         return train(job, runner, watchdog, folder, quiet)
+
+
+def _start(recipe: Recipe, stack: ExitStack) -> tuple[Runner, Watchdog]:
+    runner = stack.enter_context(closing(recipe.runner.load()(recipe.runner.settings)))
+    return runner, stack.enter_context(closing(Watchdog(recipe.run.hang_minutes)))
 
 
 def _of_first_rank(run: Run | None) -> Run:

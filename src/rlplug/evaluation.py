@@ -10,9 +10,9 @@ import numpy as np
 from rlplug.agent import Agent
 from rlplug.environment import EnvironmentSource, VectorEnv
 from rlplug.learner import Episode
-from rlplug.machine import usable_cores
+from rlplug.machine import seed_globally, usable_cores
 from rlplug.recipe.tables import EvaluationSettings
-from rlplug.setup import private_randomness, seed_globally
+from rlplug.setup import private_randomness
 
 
 @dataclass(frozen=True)

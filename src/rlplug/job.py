@@ -102,6 +102,8 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, is_resumed
         is_large = spaces.has_images or weights > SMALL_NETWORK or work > SMALL_UPDATE
         setup = _with(setup, "run", threads=recipe.run.threads or (setup.cores if is_large else 1))
         setup = _with(setup, "trainer", accelerator=_accelerator(recipe, is_large))
+        if recipe.run.compile == "auto" and not is_large and setup.recipe.trainer.accelerator == "cpu":
+            setup = _with(setup, "run", compile="trace")  # whose tape is faster than compiled code here
         setup = _with(setup, "env", groups=_groups(setup, batches, sample.steps_in_background))
         memory = (algorithm.check_resources(setup) or 0) + least_memory(setup.recipe)
         if recipe.run.init_from is not None and not is_resumed:

@@ -1,14 +1,12 @@
 """Finds the Lightning callbacks and loggers that a recipe names."""
 
 import inspect
-import sys
 from functools import partial
 from importlib import import_module
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from rlplug.errors import UserError, suggest
+from rlplug.machine import import_named
 from rlplug.recipe.tables import TrainerSettings
 
 KINDS = {"callbacks": ("callbacks", "Callback"), "logger": ("loggers", "Logger")}
@@ -22,10 +20,8 @@ def find_extras(settings: TrainerSettings, key: str) -> list[partial[Any]]:
         own = {it.lower(): it for it in library.__all__}
         if "." not in name and ":" not in name and name.lower() not in own:
             raise UserError(f"Lightning has no {name!r}. {suggest(name, library.__all__, listed=40)}")
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
         try:
-            kind = getattr(library, own[name.lower()]) if name.lower() in own else resolve_name(name)
+            kind = getattr(library, own[name.lower()]) if name.lower() in own else import_named(name)
             if not issubclass(kind, getattr(library, KINDS[key][1])):
                 raise TypeError(f"it is no {KINDS[key][1]} of lightning.pytorch")
             inspect.signature(kind).bind(**table)

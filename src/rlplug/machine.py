@@ -4,16 +4,20 @@ import ctypes
 import multiprocessing
 import os
 import platform
+import random
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from math import inf
 from pathlib import Path
+from pkgutil import resolve_name
 from types import ModuleType
+from typing import Any
 
 # SLURM can send SIGUSR1 ahead of a job's end. Windows has no such signal.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -100,3 +104,20 @@ def follow_parent() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+def seed_globally(seed: int) -> None:
+    """Many environments draw from the global generators. A process without torch stays without it."""
+    import numpy as np
+
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+def import_named(name: str) -> Any:
+    """The "module:attribute" or "module:" that a user names, which may be in the current folder."""
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.append(folder)  # last, so that a stray file there cannot take the place of a library
+    return import_module(name[:-1]) if name.endswith(":") else resolve_name(name)

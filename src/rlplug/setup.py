@@ -12,7 +12,7 @@ import torch
 from rlplug.environment import EnvironmentSource, VectorEnv
 from rlplug.launchers import reserved_cores
 from rlplug.learner import Learner, Team
-from rlplug.machine import keep_freed_memory, usable_cores
+from rlplug.machine import keep_freed_memory, seed_globally, usable_cores
 from rlplug.recipe.model import Recipe
 from rlplug.spaces import Spaces
 
@@ -59,13 +59,6 @@ class Setup:
         learner: Learner = self.recipe.algorithm.load().make_learner(setup)
         seed_globally(setup.seed("learning"))
         return learner
-
-
-def seed_globally(seed: int) -> None:
-    """Many environments draw from the global generators of Python and NumPy, so those are seeded too."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 def random_state() -> dict[str, Any]:

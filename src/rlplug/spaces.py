@@ -52,6 +52,7 @@ class Spaces:
         images = [path for path, leaf in leaves if _is_image(leaf)]
         self._images = {f"pixels_{index}" if index else "pixels": path for index, path in enumerate(images)}
 
+        self._is_one_vector = isinstance(observation_space, gym.Box) and not images
         self.observations: dict[str, Field] = {}
         """The arrays that stand for an observation."""
         if self._vectors:
@@ -66,7 +67,7 @@ class Spaces:
         """The number of choices in each part of a discrete action."""
         if isinstance(action_space, gym.Discrete):
             self.action_kind, self.action_counts = "discrete", (int(action_space.n),)
-            self.action = Field((), np.int64)
+            self.action, self._first_action = Field((), np.int64), int(action_space.start)
         elif isinstance(action_space, gym.MultiDiscrete | gym.MultiBinary):
             counts = getattr(action_space, "nvec", np.full(action_space.shape, 2))
             self.action_kind, self.action_counts = "multi-discrete", tuple(counts.ravel().tolist())
@@ -104,8 +105,10 @@ class Spaces:
     def encode(self, observations: list[Any]) -> Arrays:
         """One raw observation for each environment, as new arrays with the environments in front."""
         space, count = self.observation_space, len(observations)
-        if isinstance(space, gym.Box) and not self._images:
-            return {"observation": np.array(observations, dtype=np.float32).reshape(count, space.low.size)}
+        if self._is_one_vector:
+            vectors = np.array(observations, np.float32)
+            shape = count, *self.observations["observation"].shape
+            return {"observation": vectors if vectors.shape == shape else vectors.reshape(shape)}
         arrays = {
             key: np.array([_channels_last(np.asarray(_at(raw, path))) for raw in observations], np.uint8)
             for key, path in self._images.items()
@@ -150,7 +153,7 @@ class Spaces:
         """What `env.step` accepts, for each row. Continuous actions go from [-1, 1] to their bounds."""
         space: Any = self.action_space
         if self.action_kind == "discrete":
-            return (actions + space.start if space.start else actions).tolist()
+            return (actions + self._first_action if self._first_action else actions).tolist()
         shaped = actions.reshape(len(actions), *space.shape)
         if self.action_kind == "multi-discrete":
             shaped = shaped + getattr(space, "start", 0)

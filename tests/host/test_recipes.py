@@ -146,12 +146,14 @@ def test_the_resolved_recipe_states_everything_and_resolves_to_itself():
     assert prepare(read_draft(tables)).setup.recipe.tables() == tables
 
 
-def test_only_a_long_run_is_compiled_and_only_where_there_is_a_compiler(make_setup, monkeypatch):
+def test_only_a_long_run_of_a_large_network_is_compiled_where_there_is_a_compiler(make_setup, monkeypatch):
     monkeypatch.setenv("CXX", "sh")
-    assert make_setup(run__steps=100_000).recipe.run.compile == "trace"
-    assert make_setup(run__steps=10**8).recipe.run.compile == "native"
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    large = {"network__hidden": [512, 512]}
+    assert make_setup(run__steps=100_000, **large).recipe.run.compile == "trace"
     assert make_setup(run__steps=10**8).recipe.run.compile == "trace"
+    assert make_setup(run__steps=10**8, **large).recipe.run.compile == "native"
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert make_setup(run__steps=10**8, **large).recipe.run.compile == "trace"
     assert make_setup(run__compile="native").recipe.run.compile == "trace"
 
 

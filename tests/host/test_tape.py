@@ -52,6 +52,9 @@ SMOOTH = {
         functional.linear(x.flatten(0, 1), y.flatten(0, 1), y.flatten()[:15]) @ x.flatten(0, 1)
     ),
     "wide products": lambda x, y: x.view(5, 21).T @ y.view(5, 21) @ x.view(21, 5)[:, :2],
+    "few rows": lambda x, y: (
+        functional.linear(x.view(1, 105), torch.stack([y.flatten()] * 50), y.flatten()[:50]) / 9
+    ),
     "batched products": lambda x, y: x.bmm(y.mT),
     "joins": lambda x, y: torch.stack([torch.cat([x[:1], y, x[2:]]), torch.cat([y[1:], x])], 1).roll(-1, 0),
     "losses": lambda x, y: (

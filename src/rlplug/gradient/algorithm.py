@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 
 from rlplug.agent import Agent
 from rlplug.errors import UserError
@@ -14,6 +14,7 @@ from rlplug.gradient.agent import PolicyAgent
 from rlplug.gradient.learner import GradientLearner
 from rlplug.gradient.normalizer import RewardScale
 from rlplug.gradient.objective import Objective
+from rlplug.kit.returns import advantages
 from rlplug.learner import Algorithm, Learner
 from rlplug.machine import usable_memory
 from rlplug.recipe.tables import CompileMode
@@ -53,6 +54,13 @@ class GradientAlgorithm(nn.Module, Algorithm):
     def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         """Learns from a new segment [environments, time]. By default it is one update."""
         learner.update(batch)
+
+    def segment_advantages(self, batch: TensorDictBase, gae_lambda: float) -> Tensor:
+        """For use outside the loss, where `reward_scale` has not been applied."""
+        after = batch["next"].copy()
+        if self.reward_scale is not None:
+            after["reward"] = self.reward_scale(after["reward"])
+        return advantages(batch["state_value"], after, self.settings.gamma, gae_lambda)
 
     def inspect(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         """Logs what would cost too much for every segment. It sees about one in 1,000 steps."""

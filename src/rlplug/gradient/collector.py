@@ -79,6 +79,8 @@ class VectorCollector(BaseCollector):
     def fill(self, is_stopping: Callable[[], bool] = bool) -> bool:
         """Steps until the segment is full, and says if it is. After a stop, it goes on where it was."""
         groups, first = self._groups, self._time
+        for key in () if first else ("terminated", "truncated"):
+            self._outcomes[key].fill(False)  # so that only a step with an end need write them
         while self._time < self._steps and not is_stopping():
             for group in groups:
                 if self._time > first:
@@ -170,7 +172,13 @@ class _Group:
 
         inputs = actor.inputs | (actor.host if is_on_host else {})
         self._inputs, self._stored = list(inputs.values()), len(stored)
-        self._columns = list(zip(*(rows[key].unbind(1) for key in (*inputs, *stored)), strict=True))
+        self._columns: Any = list(zip(*(rows[key].unbind(1) for key in (*inputs, *stored)), strict=True))
+        self._rewards = list(outcomes["reward"][..., 0].T)
+        # NumPy copies a few numbers in a fraction of torch's time.
+        self._is_small = actor.device == "cpu" and not env.spaces.has_images
+        self._outputs: Sequence[Tensor] = ()
+        if self._is_small:
+            self._columns = [tuple(column.numpy() for column in columns) for columns in self._columns]
         self._next_keys, keys = next_keys, [*env.spaces.fields, *next_keys]
         self._after = {key: rows["next", key] for key in keys}
         # What is next at each step is what was current one step later, or else is current now.
@@ -183,22 +191,29 @@ class _Group:
 
     def act(self, t: int) -> None:
         outputs = self._act()
-        self._actions = outputs[0].numpy().copy()
+        if outputs is not self._outputs:  # a tape gives the same ones each time
+            self._outputs, self._action_array = outputs, outputs[0].numpy()
+            sources = [*self._inputs, *outputs[self._skipped : self._skipped + self._stored]]
+            self._sources: Any = [it.numpy() for it in sources] if self._is_small else sources
+        self._actions = self._action_array.copy()
         if self._in_background:
             self.env.send(self._actions)
-        results = outputs[self._skipped : self._skipped + self._stored]
-        torch._foreach_copy_(self._columns[t], [*self._inputs, *results])
+        if self._is_small:
+            for column, source in zip(self._columns[t], self._sources, strict=True):
+                column[...] = source
+        else:
+            torch._foreach_copy_(self._columns[t], self._sources)
         if self.actor.memory_keys:
             self.actor.remember(outputs)
 
     def receive(self, t: int) -> None:
         step = self.env.receive() if self._in_background else self.env.step_arrays(self._actions)
-        self._outcomes["reward"][:, t, 0] = step.reward
-        self._outcomes["terminated"][:, t, 0] = step.terminated
-        self._outcomes["truncated"][:, t, 0] = step.truncated
+        self._rewards[t][:] = step.reward
         arrays = self.actor.arrays
         arrays["is_init"].fill(False)
         if step.final:
+            self._outcomes["terminated"][:, t, 0] = step.terminated
+            self._outcomes["truncated"][:, t, 0] = step.truncated
             for index, final in step.final.items():
                 self.ends += [(key, (index, t), torch.from_numpy(final[key].copy())) for key in final]
             if self._look_ahead and (cut := [index for index in step.final if not step.terminated[index]]):

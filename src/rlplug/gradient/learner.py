@@ -17,7 +17,7 @@ from rlplug.gradient.optimizers import OptimizerState
 from rlplug.gradient.schedule import Schedule
 from rlplug.gradient.update import Update
 from rlplug.learner import Learner, Report, Served
-from rlplug.setup import seed_globally
+from rlplug.machine import seed_globally
 
 if TYPE_CHECKING:
     from rlplug.gradient.algorithm import GradientAlgorithm

@@ -10,10 +10,10 @@ import numpy as np
 
 from rlplug.environment import VectorEnv
 from rlplug.job import make_source
+from rlplug.machine import seed_globally
 from rlplug.plugin import Plugin
 from rlplug.recipe.validation import blame, validate
 from rlplug.registry import PluginSource
-from rlplug.setup import seed_globally
 from rlplug.spaces import Array, Arrays
 from rlplug.step import Step
 from rlplug.testing.trial import Overrides, Trial, undisturbed

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlplug.gradient.tape.machine import COPY_DIMS, KINDS, SIZES, TILE_COLUMNS, WIDTH, Code
 
-LARGEST = 2**19  # elements. Beyond this, a tensor for each result would crowd the caches.
+LARGEST = 2**17  # elements. Beyond this, a tensor for each result would crowd the caches.
 
 
 class Unsupported(Exception):
@@ -83,10 +83,17 @@ class Writer:
         return self.write(code, tensors, [prod(shape)])
 
     def product(self, left: Tensor, right: Tensor, bias: Any = 0) -> Tensor:
-        """`bias` is a number or a row."""
+        """`bias` is a row, or 0."""
         (rows, depth), columns = left.shape, right.shape[1]
-        if columns < TILE_COLUMNS <= rows and not isinstance(bias, Tensor):  # or most of each tile is padding
-            return self.product(right.T, left.T, bias).T
+        # Transposed, a narrow product wastes less of each tile, and a few rows spare repacking the weights.
+        is_narrow = columns < TILE_COLUMNS <= rows and not isinstance(bias, Tensor)
+        if is_narrow or (rows <= TILE_COLUMNS and right.stride(1) != 1 and depth * columns > 4096):
+            turned = self._tiled(right.T, left.T, 0).T
+            return self.map(Code.ADD, turned, bias) if isinstance(bias, Tensor) else turned
+        return self._tiled(left, right, bias)
+
+    def _tiled(self, left: Tensor, right: Tensor, bias: Any) -> Tensor:
+        (rows, depth), columns = left.shape, right.shape[1]
         padded = -(-columns // TILE_COLUMNS) * TILE_COLUMNS
         if padded != columns or right.stride(1) != 1:
             self.copy((packed := torch.zeros(depth, padded))[:, :columns], right)

@@ -5,7 +5,7 @@ from torch import nn
 from torchrl.objectives import LossModule
 
 from rlplug import GradientAlgorithm, GradientLearner, Schedule, Setup, Trunk, UserError
-from rlplug.kit import EpsilonGreedy, advantages
+from rlplug.kit import EpsilonGreedy
 
 
 class Regression(LossModule):
@@ -36,11 +36,9 @@ class Pqn(GradientAlgorithm):
         self.loss = Regression(network)
 
     def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
-        settings, values, after = self.settings, batch["state_value"], batch["next"].copy()
-        if self.reward_scale is not None:
-            after["reward"] = self.reward_scale(after["reward"])
+        settings = self.settings
         # With the largest Q as a state's value, its lambda-return is Peng's Q(lambda).
-        targets = values + advantages(values, after, settings.gamma, settings.q_lambda)
+        targets = batch["state_value"] + self.segment_advantages(batch, settings.q_lambda)
         steps = batch.select(*self.setup.spaces.observations, "action").set("target", targets).reshape(-1)
         for _ in range(settings.epochs):
             for rows in torch.randperm(len(steps)).chunk(settings.minibatches):
