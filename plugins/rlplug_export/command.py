@@ -1,3 +1,4 @@
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,6 +34,8 @@ def export(
         )
     which: Any = checkpoint
     agent = load(run, which, plugins=files or [], trust=trust)
+    if closed := [path.parent for path in paths if not os.access(path.parent, os.W_OK)]:
+        raise UserError(f"{closed[0]} cannot be written to. Name a file elsewhere with --out.")
     from rlplug_export.program import Exported
 
     exported = Exported(agent)

@@ -3,11 +3,13 @@
 import io
 import pickle
 import random
+from copy import deepcopy
 from typing import Any
 
 import cloudpickle
 import gymnasium
 import numpy as np
+import torch
 from gymnasium.envs.registration import EnvSpec
 
 from rlplug import Array, UserError
@@ -16,7 +18,6 @@ from rlplug_gymnasium.film import Film
 from rlplug_gymnasium.snapshots import plain_state
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-UNCHANGING = (gymnasium.Space, EnvSpec, type)
 
 
 class Fork:
@@ -25,6 +26,7 @@ class Fork:
     def __init__(self, env: gymnasium.Env[Any, Any], is_masked: bool = False) -> None:
         env, self._is_masked = env.env if isinstance(env, Film) else env, is_masked
         self._shared: list[Any] = []
+        self._places: dict[int, tuple[int, Any]] = {}
         file = io.BytesIO()
         pickler = cloudpickle.Pickler(file)
         pickler.persistent_id = self._share
@@ -52,11 +54,19 @@ class Fork:
 
     def _share(self, value: Any) -> int | None:
         """What never changes is shared between the copies, which more than halves the time to make one."""
+        if id(value) in self._places:  # two references to one generator must stay one
+            return self._places[id(value)][0]
+        original = value
         if isinstance(value, GENERATORS):
             make: Any = np.random.default_rng if isinstance(value, np.random.Generator) else type(value)
             value = make(random.getrandbits(32))
-        elif not isinstance(value, UNCHANGING) and not str(type(value).__module__).startswith("pygame"):
+        elif isinstance(value, torch.Generator):
+            value = torch.Generator(value.device).manual_seed(random.getrandbits(32))
+        elif isinstance(value, gymnasium.Space):  # which holds a generator of its own
+            (value := deepcopy(value)).seed(random.getrandbits(31))
+        elif not isinstance(value, EnvSpec | type) and not str(type(value).__module__).startswith("pygame"):
             return None
+        self._places[id(original)] = len(self._shared), original
         self._shared.append(value)
         return len(self._shared) - 1
 

@@ -1,5 +1,7 @@
 """The residual tower of Silver et al. (2017)."""
 
+from math import prod
+
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +15,7 @@ class ResNet(Network):
     def __init__(self, settings: ResNetSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
         (field, *others), shape = spaces.observations.values(), spaces.observation_space.shape
-        if others or not shape or len(shape) > 3 or field.shape == (0,):
+        if others or not shape or len(shape) > 3 or (len(shape) > 1 and prod(shape) != prod(field.shape)):
             raise UserError(f"needs one board, and not {spaces.observation_space}", "network.name")
         if field.is_image:
             self.shape = (field.shape[2], *field.shape[:2])

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.resources import files
 from statistics import fmean, median
 from typing import Any, TypeVar
@@ -40,8 +40,12 @@ def split(runs: Iterable[Run], by: Callable[[Run], Key]) -> dict[Key, list[Run]]
     return parts
 
 
+def _shown(key: str, run: Run) -> str:
+    return show(run.settings.get(key))
+
+
 def differing(runs: list[Run], keys: Iterable[str]) -> list[str]:
-    return [key for key in keys if len({show(run.settings.get(key)) for run in runs}) > 1]
+    return [key for key in keys if len({_shown(key, run) for run in runs}) > 1]
 
 
 @dataclass
@@ -66,10 +70,14 @@ class Comparison:
     def __init__(self, runs: list[Run], metric: str | None) -> None:
         self.runs, self.metric, self.tasks = runs, metric, split(runs, lambda run: run.task)
         keys = list(dict.fromkeys(["algorithm.name", *(key for run in runs for key in run.settings)]))
-        # A key that differs only from task to task, as one tuned for each does, makes no group.
-        within = {key for own in self.tasks.values() for key in differing(own, keys)}
-        self.keys = [key for key in keys if key in within or key == "algorithm.name"]
-        self.keys = [key for key in differing(runs, self.keys) if not PASSED_OVER.fullmatch(key)]
+        self.differences = [key for key in differing(runs, keys) if not PASSED_OVER.fullmatch(key)]
+        # A key makes groups only if it parts runs that are otherwise alike. One that is tuned for each
+        # task, or that comes with another algorithm, does not.
+        self.keys, alike = list[str](), list(self.tasks.values())
+        for key in self.differences:
+            parts = [part for own in alike for part in split(own, partial(_shown, key)).values()]
+            self.keys += [key] * (len(parts) > len(alike) or key == "algorithm.name")
+            alike = parts
         groups = split(runs, lambda run: tuple(show(run.settings.get(key)) for key in self.keys))
         members = sorted(
             groups.values(), key=lambda own: [_rank(own[0].settings.get(key)) for key in self.keys]
@@ -127,10 +135,16 @@ class Comparison:
 
     @cached_property
     def human_normalised(self) -> list[tuple[str, int, float, float]]:
-        """Each group, then each paper on the same games: its name, the games, the mean and the median."""
+        """On the games that all groups have: each group's and each paper's games, mean and median."""
         percents: dict[str, list[float]] = {}
         games = set()
-        for cell in [] if self.metric else self.cells:
+        cells = [
+            it
+            for it in self.cells
+            if not self.metric and any(run.human_percent is not None for run in it.runs)
+        ]
+        counts, groups = Counter(cell.task for cell in cells), {cell.group for cell in cells}
+        for cell in [cell for cell in cells if counts[cell.task] == len(groups)]:
             if own := [run.human_percent for run in cell.runs if run.human_percent is not None]:
                 percents.setdefault(cell.group, []).append(fmean(own))
                 games.add(re.sub(r"^ale/|(noframeskip)?-v\d$|_", "", cell.task.lower()))

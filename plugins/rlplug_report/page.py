@@ -53,7 +53,7 @@ def page(comparison: Comparison) -> bytes:
     parts.append(
         '<h2>Learning curves</h2><p class="note">A line is the mean over seeds, and its band the 95% '
         "bootstrap interval. A run that has ended keeps its last value. Thin lines are single runs, where "
-        "some are unfinished.</p>"
+        "some have failed or are unfinished.</p>"
     )
     for task in comparison.tasks:
         image = f"data:image/svg+xml;base64,{b64encode(draw(comparison, [task], 'svg')).decode()}"

@@ -81,7 +81,11 @@ def _styles(comparison: Comparison) -> dict[str, dict[str, Any]]:
 def _curves(axes: Any, cells: list[Cell], axis: str, styles: dict[str, Any]) -> None:
     metrics = set()
     for cell in cells:
-        if runs := [run for run in cell.runs if len(run.values)]:
+        for run in [run for run in cell.runs if run.status == "failed" and len(run.values)]:
+            grid = np.linspace(*run.axes[axis][[0, -1]], min(POINTS, len(run.values)))
+            axes.plot(grid, run.curve(axis, grid), linewidth=0.6, alpha=0.7, **styles[cell.group])
+            metrics.add(NAMES.get(run.metric, run.metric))
+        if runs := [run for run in cell.runs if run.status != "failed" and len(run.values)]:
             metrics |= {NAMES.get(run.metric, run.metric) for run in runs}
             # No further than the runs that are cut short have come: their last values say nothing of later.
             ends = [run.axes[axis][-1] for run in runs]

@@ -118,7 +118,13 @@ def summaries(comparison: Comparison) -> list[Table]:
 
 def details(comparison: Comparison) -> list[Table]:
     groups, runs = comparison.groups, comparison.runs
-    rows = [[key, *(show(own[0].settings.get(key)) for own in groups.values())] for key in comparison.keys]
+    rows = [
+        [
+            key,
+            *(", ".join(dict.fromkeys(show(it.settings.get(key)) for it in own)) for own in groups.values()),
+        ]
+        for key in comparison.differences
+    ]
     tables = (
         [Table("Settings that differ", "", ["Setting", *groups], rows)] if rows and len(groups) <= 12 else []
     )
@@ -164,7 +170,9 @@ def spreadsheet(comparison: Comparison) -> bytes:
         "score",
         "human_normalized_percent",
     ]
-    writer.writerow(map(inert, [*facts, "group_iqm", "group_low", "group_high", "flags", *comparison.keys]))
+    writer.writerow(
+        map(inert, [*facts, "group_iqm", "group_low", "group_high", "flags", *comparison.differences])
+    )
     for cell in comparison.cells:
         for run in cell.runs:
             row = [
@@ -182,7 +190,7 @@ def spreadsheet(comparison: Comparison) -> bytes:
                 *(cell.estimate or [None] * 3),
                 "; ".join(cell.flags),
             ]
-            values = (run.settings.get(key) for key in comparison.keys)
+            values = (run.settings.get(key) for key in comparison.differences)
             writer.writerow(
                 map(inert, row + [show(it) if isinstance(it, list | bool) else it for it in values])
             )

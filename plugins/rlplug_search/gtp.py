@@ -100,11 +100,17 @@ class Engine:
         return f"{'B' if lead > 0 else 'W'}+{abs(lead):g}" if lead else "0"
 
     def _turn_of(self, colour: str) -> Any:
-        """A player who moves twice in a row, as with a handicap, does so after the other's pass."""
+        """In GTP either colour may move at any time, as with a handicap, and also after two passes."""
         if colour not in COLOURS:
             raise Refusal("syntax error")
-        position = self.past[-1]
-        return position.play(position.moves[-1]) if position.player == 1 - COLOURS[colour] else position
+        position, passing = self.past[-1], self.game.move_count - 1
+        if position.player == COLOURS[colour]:
+            return position
+        history = list(position.history)
+        while history[-1:] == [passing]:
+            history.pop()
+        position = self.game.replay(0, history)
+        return position.play(passing) if position.player == 1 - COLOURS[colour] else position
 
 
 def gtp(

@@ -150,7 +150,7 @@ class AlphaZeroSettings(OptimizerSettings):
     gate_period: NonNegativeInt = 0
     """Updates between matches that new weights must win to take over self-play; 0 to take over at once."""
     gate_games: PositiveInt = 400
-    """Games in such a match, for each rank."""
+    """Games in such a match, for each rank, rounded up to pairs."""
     gate_score: Fraction = 0.55
     """The share of its points that they must exceed."""
     segment_steps: PositiveInt = 8

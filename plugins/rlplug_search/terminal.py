@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rlplug import PluginOption, RunArgument, TrustOption, UserError, load
+from rlplug import PluginOption, RunArgument, RunRecord, TrustOption, UserError, load
 
 if TYPE_CHECKING:
     from rlplug_search.agent import Thought
@@ -17,7 +17,8 @@ HELP = "Type a move, or one of: moves, hint, undo, quit."
 
 
 def load_player(run: Path, simulations: int | None, files: list[Path] | None, trust: bool) -> Any:
-    overrides = {"algorithm.simulations": simulations} if simulations else {}
+    key = "rollouts" if "rollouts" in RunRecord(run).recipe.get("algorithm", {}) else "simulations"
+    overrides = {f"algorithm.{key}": simulations} if simulations else {}
     agent = load(run, overrides=overrides, plugins=files or [], trust=trust)
     if getattr(agent, "game", None) is None:
         raise UserError(f"{run} is not a run of alphazero, uct or rollout on a game.")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rlplug import Array
+from rlplug import Array, usable_memory
 from rlplug.kit import kernel, uniform
 
 NODE = np.dtype(
@@ -41,7 +41,8 @@ class Forest(NamedTuple):
     @classmethod
     def make(cls, trees: int, nodes: int, width: int) -> Self:
         """Memory is taken only as the trees grow into it."""
-        edges = np.zeros((trees, max(min(nodes * width, MOST_EDGES), width)), EDGE)
+        room = min(MOST_EDGES, usable_memory() // (2 * trees * EDGE.itemsize))
+        edges = np.zeros((trees, max(min(nodes * width, room), width)), EDGE)
         forest = cls(np.zeros((trees, nodes), NODE), edges, np.zeros((trees, 2), np.int64))
         for tree in range(trees):
             clear(*forest.tree(tree))

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlplug import Agent, Array, Simulator, Spaces, UserError
 from rlplug_search.drivers import drivers
-from rlplug_search.games.game import Game, Position, no_moves
+from rlplug_search.games.game import Game, Position, checked_moves, checked_player
 
 MOST_CHOICES = 10_000
 Outcome = tuple[float, int, int]
@@ -53,7 +53,7 @@ class CompiledWorld(World):
         return np.zeros((count, len(self.work)), np.int64)
 
     def root(self, start: Position) -> Array:
-        return start.state
+        return _going_on(start).state
 
 
 class GameWorld(World):
@@ -63,7 +63,11 @@ class GameWorld(World):
         super().__init__()
         self.game, self.base, self.width = game, base, game.move_count
 
+    def root(self, start: Position) -> Position:
+        return _going_on(start)
+
     def load(self, roots: list[Position], tree: int) -> int:
+        self.game = roots[tree].game  # whose settings may differ from those that the agent was made with
         self.state, self.left = roots[tree].state, self.game.max_moves - len(roots[tree].history)
         if self.game.has_chance:  # or the search would meet the game's own luck
             self.game.random.seed(random.getrandbits(64))
@@ -76,7 +80,7 @@ class GameWorld(World):
         self.state, self.left = game.play(self.state, move), self.left - 1
         if (result := game.result(self.state)) is not None or not self.left:
             return float(result or 0), -1, 0
-        return 0.0, int(game.player(self.state)), game.outcome(self.state)
+        return 0.0, checked_player(game, self.state), game.outcome(self.state)
 
     def moves(self, out: Array) -> int:
         moves = self._legal()
@@ -94,9 +98,13 @@ class GameWorld(World):
         out[:] = np.ravel(self.game.observation(self.state))
 
     def _legal(self) -> list[int]:
-        if not (moves := list(self.game.moves(self.state))):
-            raise no_moves(self.game, self.state)
-        return moves
+        return checked_moves(self.game, self.state)
+
+
+def _going_on(position: Position) -> Position:
+    if position.result is not None:
+        raise ValueError("The game is over")
+    return position
 
 
 class SimulatedWorld(World):
@@ -155,7 +163,7 @@ class SimulatedWorld(World):
 
 def fingerprint(value: Any, so_far: int = 0) -> int:
     """A checksum of a raw observation that is the same in every process."""
-    if isinstance(value, tuple | Mapping):
+    if isinstance(value, tuple | list | Mapping):
         for part in value.values() if isinstance(value, Mapping) else value:
             so_far = fingerprint(part, so_far)
         return so_far

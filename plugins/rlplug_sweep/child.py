@@ -17,6 +17,7 @@ def plan(pipe: Any, recipes: list[dict[str, Any]], files: list[Path]) -> None:
     """Sends the count of GPUs, and then each recipe's `Plan` or what is wrong with it."""
     import torch
 
+    _leave_signals_to_the_sweep()
     pipe.send(torch.cuda.device_count())
     for tables in recipes:
         try:
@@ -25,13 +26,10 @@ def plan(pipe: Any, recipes: list[dict[str, Any]], files: list[Path]) -> None:
             pipe.send(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
 
 
-def train(tables: dict[str, Any], folder: Path, files: list[Path], cores: list[int], gpus: list[str]) -> None:
+def train(tables: dict[str, Any], folder: Path, files: list[Path], cores: int, gpus: list[str]) -> None:
     """Its output goes to the end of output.log. It exits as `rlplug run` would."""
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cores)
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)  # Ctrl-C reaches the sweep alone, which passes it on once
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    _leave_signals_to_the_sweep()
+    os.environ.update(RLPLUG_CORES=str(cores), CUDA_VISIBLE_DEVICES=",".join(gpus))
     with (folder / "output.log").open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
@@ -45,6 +43,12 @@ def train(tables: dict[str, Any], folder: Path, files: list[Path], cores: list[i
             traceback.print_exc()
         print(f"error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+
+
+def _leave_signals_to_the_sweep() -> None:
+    """A terminal's Ctrl-C then reaches the sweep alone, which passes it on once."""
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
 
 
 def _stop_with_parent() -> None:

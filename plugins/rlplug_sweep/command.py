@@ -8,10 +8,10 @@ import typer
 
 from rlplug import PluginOption, SetOption, TrainingError, UserError, parse_assignment, read_recipe
 from rlplug_report.command import report
-from rlplug_sweep import MOST_RUNS
+from rlplug_sweep import MOST_RUNS, SweepSettings, dotted
 from rlplug_sweep.grids import folder_name, run_grid
 from rlplug_sweep.pool import Pool
-from rlplug_sweep.sweeper import Sweeper, identity
+from rlplug_sweep.sweeper import Sweeper
 
 
 def sweep(
@@ -41,9 +41,10 @@ def sweep(
     for name, texts in (("grid", grid), ("search", search)):
         overrides |= {f"sweep.{name}": dict(_values(name, text) for text in texts)} if texts else {}
     tables = read_recipe(recipe, overrides, plugins=files or [])
-    settings, base = tables["sweep"], {name: it for name, it in tables.items() if isinstance(it, dict)}
+    settings = _without(tables["sweep"], set(dotted(overrides)))
+    base = {name: it for name, it in tables.items() if isinstance(it, dict)}
     checksum = hashlib.sha256(
-        json.dumps([identity(base), settings.search], default=str, sort_keys=True).encode()
+        json.dumps([dotted(base), settings.search], default=str, sort_keys=True).encode()
     )
     folder = out or Path("runs", f"sweep-{folder_name(Path(recipe).stem)}-{checksum.hexdigest()[:6]}")
     if (folder / "recipe.toml").exists():
@@ -52,14 +53,26 @@ def sweep(
     if settings.search:
         from rlplug_sweep.search import Search
 
-        return Search(sweeper, base, settings).run()
-    run_grid(sweeper, base, settings)
-    if begun := [job.folder for job in sweeper.outcomes if (job.folder / "recipe.toml").exists()]:
-        print()
-        report(begun, metric=settings.metric, page=folder / "report.html")
+        Search(sweeper, base, settings).run()
+    else:
+        run_grid(sweeper, base, settings)
+        if begun := [job.folder for job in sweeper.outcomes if (job.folder / "recipe.toml").exists()]:
+            print()
+            report(begun, metric=settings.metric, page=folder / "report.html")
     if failed := [job.name for job, outcome in sweeper.outcomes.items() if outcome == "failed"]:
         raise TrainingError(f"{len(failed)} of {sweeper.total} runs failed: {', '.join(failed[:10])}")
-    return None
+
+
+def _without(settings: SweepSettings, fixed: set[str]) -> SweepSettings:
+    """What --set has fixed is no longer varied."""
+
+    def kept(table: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in table.items() if key not in fixed}
+
+    variants = {name: kept(dotted(table)) for name, table in settings.variants.items()}
+    return settings.model_copy(
+        update={"grid": kept(settings.grid), "search": kept(settings.search), "variants": variants}
+    )
 
 
 def _seeds(text: str) -> Any:

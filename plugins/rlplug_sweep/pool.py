@@ -21,7 +21,7 @@ class Job:
     folder: Path
     plan: Plan | None = None
     process: Any = None
-    cores: list[int] = field(default_factory=list)
+    cores: int = 0
     gpus: list[str] = field(default_factory=list)
 
     @property
@@ -44,10 +44,7 @@ class Pool:
         can_fork = "forkserver" in multiprocessing.get_all_start_methods()
         self.context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
         self.context.set_forkserver_preload([f"{__package__}.preloaded"])
-        allowed = (
-            sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(usable_cores())
-        )
-        self.cores, self.gpus = list(allowed)[: usable_cores()], list[str]()
+        self.cores, self.gpus = usable_cores(), list[str]()
         self.memory = min(usable_memory(), psutil.virtual_memory().available)
         self.most_jobs, self.files = most_jobs, files
         self.running: list[Job] = []
@@ -73,31 +70,27 @@ class Pool:
 
     @property
     def has_room(self) -> bool:
-        busy = sum(len(job.cores) for job in self.running)
-        return busy < len(self.cores) and len(self.running) < (self.most_jobs or len(self.cores))
+        busy = sum(job.cores for job in self.running)
+        return busy < self.cores and len(self.running) < (self.most_jobs or self.cores)
 
-    def try_to_start(self, job: Job) -> bool:
-        """A job that is too large to share the machine gets all of it."""
-        assert job.plan is not None
-        share = len(self.cores) // (self.most_jobs or (len(self.gpus) if job.gpu_count else len(self.cores)))
-        count = min(max(job.least_cores, share), len(self.cores))
-        cores = [core for core in self.cores if all(core not in other.cores for other in self.running)][
-            :count
-        ]
+    def fits(self, job: Job, among: int) -> bool:
+        """Gives a job its share, as one `among` so many. One that is too large to share runs alone."""
+        at_once = min(self.most_jobs or (len(self.gpus) if job.gpu_count else self.cores), among)
+        job.cores = min(max(job.least_cores, self.cores // max(at_once, 1)), self.cores)
         # Jobs share a GPU only when --jobs asks for more than there are.
         users = Counter(gpu for other in self.running for gpu in other.gpus)
-        gpus = sorted(self.gpus, key=users.__getitem__)[: job.gpu_count]
-        memory = sum(other.plan.memory for other in [*self.running, job] if other.plan)
-        is_crowded = (
-            len(cores) < count or memory > self.memory or (not self.most_jobs and any(map(users.get, gpus)))
+        job.gpus = sorted(self.gpus, key=users.__getitem__)[: job.gpu_count]
+        together = [*self.running, job]
+        return not self.running or (
+            self.has_room
+            and sum(it.cores for it in together) <= self.cores
+            and sum(it.plan.memory for it in together if it.plan) <= self.memory
+            and bool(self.most_jobs or not any(map(users.get, job.gpus)))
         )
-        if self.running and (is_crowded or not self.has_room):
-            return False
-        job.cores, job.gpus = cores, gpus
-        job.folder.mkdir(parents=True, exist_ok=True)
-        job.process = self._start(child.train, job.tables, job.folder, self.files, cores, gpus)
+
+    def start(self, job: Job) -> None:
+        job.process = self._start(child.train, job.tables, job.folder, self.files, job.cores, job.gpus)
         self.running.append(job)
-        return True
 
     def ended(self, seconds: float) -> list[Job]:
         """Waits at most so long for jobs to end."""

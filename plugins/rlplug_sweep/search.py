@@ -52,14 +52,18 @@ class Search:
         print(f"{settings.trials:,} trials in {sweeper.folder}", flush=True)
         with sweeper.opened():
             self._open_study()
-            left = settings.trials - sum(it.state.is_finished() for it in self.study.get_trials(False))
+            # Trials that failed before are made up for, since their cause may have been mended.
+            self._wanted = settings.trials + len(self.study.get_trials(False, [TrialState.FAIL]))
+            left = self._wanted - sum(it.state.is_finished() for it in self.study.get_trials(False))
             sweeper.total = max(left, 0) * len(self.seeds)
             for frozen in self.study.get_trials(False, [TrialState.RUNNING]):
                 self._begin(optuna.Trial(self.study, frozen._trial_id))
             sweeper.run(self._look)
         if not self.study.get_trials(False, [TrialState.COMPLETE]):
             raise TrainingError("No trial has finished.")
-        best = self.study.best_trial
+        # Runs that stop at a target tie in their return, and then the quicker is the better.
+        complete = self.study.get_trials(False, [TrialState.COMPLETE])
+        best = max(complete, key=lambda trial: (trial.value, -trial.user_attrs["steps"]))
         changes = self._changes(optuna.trial.FixedTrial(best.params))
         path = sweeper.folder / "best.toml"
         path.write_text(
@@ -101,9 +105,9 @@ class Search:
             ):
                 changes[key] = trial.suggest_int(key, values.low, values.high, log=values.log)
             else:
-                changes[key] = float(
-                    f"{trial.suggest_float(key, values.low, values.high, log=values.log):.4g}"
-                )
+                drawn = trial.suggest_float(key, values.low, values.high, log=values.log)
+                short = float(f"{drawn:.6g}")
+                changes[key] = short if values.low < short < values.high else drawn
         return changes
 
     def _begin(self, trial: optuna.Trial) -> None:
@@ -123,7 +127,7 @@ class Search:
         while True:
             for trial, jobs in list(self.trials.items()):
                 self._follow(trial, jobs)
-            is_due = len(self.study.get_trials(False)) < self.settings.trials
+            is_due = len(self.study.get_trials(False)) < self._wanted
             if not is_due or sweeper.waiting or sweeper.signal or not sweeper.pool.has_room:
                 return
             self._begin(self.study.ask())
@@ -146,6 +150,8 @@ class Search:
             return
         del self.trials[trial]
         if set(outcomes) == {"finished"}:
-            self.study.tell(trial, fmean(RunRecord(job.folder).summary["eval_return_mean"] for job in jobs))
+            summaries = [RunRecord(job.folder).summary for job in jobs]
+            trial.set_user_attr("steps", fmean(it["steps"] for it in summaries))
+            self.study.tell(trial, fmean(it["eval_return_mean"] for it in summaries))
         else:
             self.study.tell(trial, state=TrialState.FAIL if "failed" in outcomes else TrialState.PRUNED)

@@ -15,12 +15,8 @@ from rlplug import STOP_SIGNALS, Plan, RunRecord, Stopped, UserError
 from rlplug_sweep import dotted
 from rlplug_sweep.pool import Job, Pool
 
-LIMITS = ("run.steps", "run.minutes", "run.target_return")
-
-
-def identity(tables: dict[str, Any]) -> dict[str, Any]:
-    """What makes a run the one that it is. Its limits may change, which extends it."""
-    return {key: value for key, value in dotted(tables).items() if key not in LIMITS}
+ASKED = "sweep.json"
+"""In each run's folder: the settings that the sweep gave it."""
 
 
 class Sweeper:
@@ -29,7 +25,7 @@ class Sweeper:
         self.waiting: deque[Job] = deque()
         self.outcomes: dict[Job, str] = {}
         """For each job that has ended: "finished", "pruned" or "failed"."""
-        self.total, self.signal = 0, 0
+        self.total, self.signal, self._skipped = 0, 0, 0
         self._pruned: set[Job] = set()
 
     @contextmanager
@@ -57,17 +53,21 @@ class Sweeper:
         """Whether it has finished before. Raises if its folder holds a run with other settings."""
         if not (job.folder / "recipe.toml").exists():
             return False
-        asked, path = json.loads(json.dumps(job.tables)), job.folder / "sweep.json"
-        before = json.loads(path.read_bytes()) if path.exists() else {"tables": {}}
-        old, new = identity(before["tables"]), identity(asked)
-        if changed := [key for key in old | new if old.get(key) != new.get(key)]:
+        try:
+            before = json.loads((job.folder / ASKED).read_bytes())
+        except (OSError, ValueError):
+            raise UserError(
+                f"{job.folder} holds a run with no readable {ASKED}. Choose another --out."
+            ) from None
+        now = json.loads(json.dumps(dotted(job.tables), default=str))
+        if changed := [key for key in before | now if before.get(key) != now.get(key)]:
             raise UserError(f"{job.folder} holds a run with another {changed[0]}. Choose another --out.")
-        is_finished = before["is_finished"] and RunRecord(job.folder).summary.get("status") == "finished"
-        return is_finished and before["tables"] == asked
+        return RunRecord(job.folder).summary.get("status") == "finished"
 
     def add(self, job: Job, plan: Plan | str | None) -> None:
         """`plan` may be what is wrong with the job."""
         if self.is_done(job):
+            self._skipped += 1
             self._finish(job)
         elif isinstance(plan, Plan):
             job.plan = plan
@@ -88,8 +88,12 @@ class Sweeper:
         while True:
             if not self.signal:
                 between()
-            while self.waiting and not self.signal and self.pool.try_to_start(self.waiting[0]):
-                self._remember(self.waiting.popleft())
+            while (
+                self.waiting
+                and not self.signal
+                and self.pool.fits(self.waiting[0], self.total - self._skipped)
+            ):
+                self._start(self.waiting.popleft())
             if not self.pool.running:
                 break
             for job in self.pool.ended(0.25):
@@ -99,15 +103,17 @@ class Sweeper:
             stopped.add_note(f"The same command goes on where each run in {self.folder} was.")
             raise stopped
 
-    def _remember(self, job: Job, is_finished: bool = False) -> None:
-        asked = json.dumps({"tables": job.tables, "is_finished": is_finished}, indent=1)
-        (unfinished := job.folder / "sweep.json.partial").write_text(asked, encoding="utf-8")
-        unfinished.replace(job.folder / "sweep.json")
+    def _start(self, job: Job) -> None:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        if not (job.folder / "recipe.toml").exists():
+            (job.folder / ASKED).write_text(json.dumps(dotted(job.tables), indent=1, default=str), "utf-8")
+        self.pool.start(job)
+        if self.signal:  # it came while this one was not yet among the running
+            job.process.terminate()
 
     def _close(self, job: Job) -> None:
         code = job.process.exitcode
         if code == 0:
-            self._remember(job, is_finished=True)
             self._finish(job)
         elif job in self._pruned:
             self._drop_buffer(job)

@@ -24,9 +24,10 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1
 
 
 def usable_cores() -> int:
-    """The cores that this process may keep busy, within a container's quota."""
+    """The cores that this process may keep busy, within a container's quota and any RLPLUG_CORES."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(int(min(count, _quotas()[0])), 1)
+    given = os.environ.get("RLPLUG_CORES", "")
+    return max(int(min(count, _quotas()[0], int(given) if given.isdecimal() else inf)), 1)
 
 
 def usable_memory() -> int:

@@ -1,5 +1,6 @@
 """Writes the frames of an evaluation to a file."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -27,6 +28,8 @@ def recording(path: Path) -> Iterator[Callable[[Any, float], None]]:
         raise UserError(
             f"--video {path}: should be a file that ends in .mp4 or .gif, in a folder that exists."
         )
+    if not os.access(path.parent, os.W_OK):
+        raise UserError(f"--video {path}: its folder cannot be written to.")
     try:
         from imageio_ffmpeg import write_frames
     except ModuleNotFoundError:

@@ -34,6 +34,7 @@ PEERS = {
     "uct-connect-four": ["OpenSpiel"],
     "uct-go-9x9": ["OpenSpiel"],
 }
+SCRIPTS = ("buffers", "saving", "scaling", "planning", "planners", "gradients")
 GPU_STEPS = {"a2c-pong": 40_000, "ppo-pong": 40_960, "dqn-pong": 8000, "sac-pendulum": 6000}
 
 
@@ -78,10 +79,12 @@ def measure(row, repeats, device, folder):
         ours(recipe, changes, "auto", steps // 4)  # fills the cache
         sides = {"rlplug": partial(ours, recipe, changes, "auto", steps)}
         return repeat(sides | {"OpenSpiel": partial(theirs, "OpenSpiel", resolved, 1, steps)}, repeats)
+    # A small network is never compiled by default.
+    modes = ["trace"] if device == "cpu" and "cartpole" in row else ["trace", "native"]
     if device == "cpu":
-        ours(recipe, changes, "native", steps // 4)  # fills the cache
+        ours(recipe, changes, modes[-1], steps // 4)  # fills the cache
     has_peers = find_spec("stable_baselines3") is not None
-    sides = {f"rlplug, {mode}": partial(ours, recipe, changes, mode, steps) for mode in ("trace", "native")}
+    sides = {f"rlplug, {mode}": partial(ours, recipe, changes, mode, steps) for mode in modes}
     if not has_peers:
         return repeat(sides | {"uncompiled": partial(ours, recipe, changes, "off", steps // 4)}, repeats)
     if device == "cuda":
@@ -108,16 +111,12 @@ def main():
         "rows",
         nargs="*",
         metavar="ROW",
-        help=f"default: {' '.join(PEERS)} buffers saving scaling planning gradients",
+        help=f"default: {' '.join([*PEERS, *SCRIPTS])}",
     )
     parser.add_argument("--repeats", type=int, help="default: 3, or 1 with cuda")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
-    known = (
-        [*PEERS, "buffers", "saving", "scaling", "planning", "gradients"]
-        if options.device == "cpu"
-        else [*GPU_STEPS]
-    )
+    known = [*PEERS, *SCRIPTS] if options.device == "cpu" else [*GPU_STEPS]
     if unknown := set(options.rows) - set(known):
         parser.error(f"unknown rows: {', '.join(unknown)}")
     rows, repeats = options.rows or known, options.repeats or (3 if options.device == "cpu" else 1)
@@ -137,9 +136,7 @@ def main():
             print(
                 f"| {row} | {name} | {speed} | {seconds:.1f} s | {peer_seconds / seconds:.2f} |", flush=True
             )
-    for script in [
-        name for name in ("buffers", "saving", "scaling", "planning", "gradients") if name in rows
-    ]:
+    for script in [name for name in SCRIPTS if name in rows]:
         print(f"\n{timed(HERE / f'{script}.py')[0]}")
 
 

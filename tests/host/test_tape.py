@@ -71,6 +71,7 @@ OTHERS = {
         x.copysign(y).maximum(y).minimum(x).masked_fill(y > 1, -9) + 0.5**x + x[0].mv(y[0, 0])[0]
     ),
     "in place": lambda x, y: x[:, 1:].copy_(x[:, :-1].clone()).mul_(y[:, 1:]).clamp_(max=1).add_(1),
+    "steps": lambda x, y: x.lerp_(y, 0.1).addcdiv_(y, x.abs() + 1, value=-1).mT.addcmul_(y.mT, y.mT),
     "draws": lambda x, y: (
         torch.randn(7) + x.new_empty(7).exponential_() + torch.rand_like(x) * torch.rand(())
     ),

@@ -146,7 +146,7 @@ def test_playouts_pick_each_legal_move_equally(game):
 
 def test_each_opening_is_played_from_both_sides():
     env = boards.ConnectFour(GameSettings(id="", opening_moves=4)).make(20, cores=1, training=False)
-    env.restart(100)
+    env.restart(101)
     openings = [position.history[:4] for position in env.positions]
     assert openings[::2] == openings[1::2] and len(set(openings)) == 10
     assert [position.player for position in env.positions] == [0, 1] * 10

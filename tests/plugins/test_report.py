@@ -65,6 +65,12 @@ def test_runs_are_grouped_by_what_differs_within_a_task():
     assert comparison.overall["lr = 1"].value == pytest.approx(100 * 10.5 / 11)
 
 
+def test_settings_that_are_tuned_for_each_task_and_algorithm_make_no_groups():
+    for index, (task, name) in enumerate(np.ndindex(2, 2)):
+        fake(str(index), name, task=f"Task{task}", algorithm__name="ab"[name], algorithm__lr=index)
+    assert {label: it.value for label, it in compare().overall.items()} == {"a": 0, "b": 100}
+
+
 def test_failed_short_unfinished_and_mixed_runs_are_flagged():
     fake("whole", 1), fake("failed", 99, 1, status="failed"), fake("short", 1, 2, steps=50)
     (

@@ -69,6 +69,22 @@ def test_uct_solves_games_with_second_moves_cycles_and_chance(name):
     assert (thought.choose(), thought.value) == (best, pytest.approx(value, abs=0.08))
 
 
+def test_a_finished_game_is_not_searched():
+    game = boards.TicTacToe(PLAIN)
+    with pytest.raises(ValueError, match="over"):
+        searcher(game).think([game.replay(0, [0, 3, 1, 4, 2])])
+
+
+@pytest.mark.parametrize(
+    ("member", "wrong", "cause"), [("player", -1, "0 and 1"), ("moves", [3], "move_count")]
+)
+def test_rules_that_break_deep_in_a_search_are_named(member, wrong, cause):
+    game, right = Nim(PLAIN), getattr(Nim(PLAIN), member)
+    setattr(game, member, lambda state: wrong if state[0] == 5 else right(state))
+    with pytest.raises(rlplug.TrainingError, match=cause):
+        searcher(game).act(game.new())
+
+
 def test_compiled_rules_and_plain_ones_give_the_same_tree(monkeypatch):
     game = boards.TicTacToe(PLAIN)
     compiled, plain = searcher(game, simulations=300), searcher(game, simulations=300)
@@ -229,6 +245,9 @@ def test_gtp_keeps_to_the_protocol():
         "final_score": "= B+24.5",
         "undo": "=",
         "showboard": "= \n 5 . . . . .\n 4 . . . . .\n 3 . . X . .\n 2 . . . . .\n 1 . . . . .\n   A B C D E",
+        "play w pass": "=",
+        "play b pass": "=",
+        "play b a1": "=",
         "play b": "? syntax error",
     }
     assert {line: engine.answer(line) for line in dialogue} == dialogue

@@ -59,7 +59,7 @@ def test_a_grid_survives_failures_equals_single_runs_and_is_not_run_twice(shell)
     Path("mine.toml").write_text(f"{RECIPE}[sweep.grid]\nalgorithm.lr = [1e-3, 1e-2]\n[sweep.variants.fine]")
     assert "[8/8]" in shell(line).stdout
     assert stamps == [(folder / "summary.json").stat().st_mtime_ns for folder in folders]
-    assert "another algorithm.batch_size" in shell(f"{line} --set algorithm.batch_size=8", code=2).stderr
+    assert "another run.steps" in shell(f"{line} --set run.steps=600", code=2).stderr
 
 
 @pytest.mark.slow
@@ -117,20 +117,20 @@ def test_a_bad_sweep_is_refused_before_any_run(options, cause):
 def started(pool, count, processes=1, memory=1, accelerator="cpu"):
     recipe = {"trainer": {"accelerator": accelerator, "devices": 1}}
     jobs = [Job("", {}, Path(f"job{index}"), Plan(recipe, processes, memory)) for index in range(count)]
-    return [(job.cores, job.gpus) for job in jobs if pool.try_to_start(job)]
+    return [pool.start(job) or (job.cores, job.gpus) for job in jobs if pool.fits(job, count)]
 
 
-def test_jobs_stay_within_the_cores_gpus_and_memory(monkeypatch):
+def test_jobs_stay_within_the_cores_gpus_and_memory():
     def pool(most=None):
         made = Pool(most, [])
-        made.cores, made.gpus, made.memory, made._start = [0, 1, 2, 3], ["5", "7"], 10, lambda *_: None
+        made.cores, made.gpus, made.memory, made._start = 4, ["5", "7"], 10, lambda *_: None
         return made
 
-    assert started(pool(), 9) == [([core], []) for core in range(4)] == started(pool(100), 9)
-    assert started(pool(2), 9) == [([0, 1], []), ([2, 3], [])] == started(pool(), 9, processes=2)
-    assert started(pool(), 9, processes=16) == [([0, 1, 2, 3], [])]
+    assert started(pool(), 9) == [(1, [])] * 4 == started(pool(100), 9)
+    assert started(pool(2), 9) == [(2, [])] * 2 == started(pool(), 9, processes=2) == started(pool(), 2)
+    assert started(pool(), 9, processes=16) == [(4, [])]
     assert len(started(pool(), 9, memory=4)) == 2
-    assert started(pool(), 9, accelerator="cuda") == [([0, 1], ["5"]), ([2, 3], ["7"])]
+    assert started(pool(), 9, accelerator="cuda") == [(2, ["5"]), (2, ["7"])]
     assert [gpus for _, gpus in started(pool(4), 9, accelerator="cuda")] == [["5"], ["7"]] * 2
 
 

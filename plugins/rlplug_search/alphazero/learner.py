@@ -126,8 +126,12 @@ class AlphaZeroLearner(Learner):
         self.self_play.search.use(self.champion)
 
     def _wins_gate(self) -> bool:
-        games, env_settings = self.settings.gate_games, self.setup.recipe.env.settings
+        games, env_settings = (
+            self.settings.gate_games + self.settings.gate_games % 2,
+            self.setup.recipe.env.settings,
+        )
         challenger, champion = (AlphaZeroAgent(self.setup, it) for it in (self.network, self.champion))
+        champion.deterministic = True
         seed, points = 2 * self.setup.seed(f"gate after {self.updates}"), 0.0
         with closing(Matches(self.game, games, [AgentOpponent(champion)], env_settings.opening_moves)) as env:
             challenger.watch(env)

@@ -141,4 +141,10 @@ class Search:
     @property
     def _layout(self) -> tuple[Any, ...]:
         forest = self.forest
-        return forest.nodes.shape, forest.nodes.dtype, forest.edges.dtype, len(self.leaves.keys)
+        return (
+            forest.nodes.shape,
+            forest.edges.shape,
+            forest.nodes.dtype,
+            forest.edges.dtype,
+            len(self.leaves.keys),
+        )

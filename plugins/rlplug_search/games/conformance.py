@@ -5,13 +5,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rlplug_search.games.game import Game, Position
+from rlplug_search.games.game import BrokenRules, Game, Position
 
 GAMES = 20
 
 
 def find_faults(game: Game) -> Iterator[str]:
     """Plays random games. Each fault is worded to follow the game's name."""
+    try:
+        yield from _play(game)
+    except BrokenRules as error:
+        yield error.fault
+
+
+def _play(game: Game) -> Iterator[str]:
     luck, finished = random.Random(0), 0
     planes, moves = game.permutations()
     if any(sorted(row) != list(range(table.shape[1])) for table in (planes, moves) for row in table):
@@ -19,7 +26,8 @@ def find_faults(game: Game) -> Iterator[str]:
     for seed in range(GAMES):
         position = game.new(seed)
         while position.result is None:
-            yield from _check_position(game, position)
+            if position.observation.shape != game.spaces.observation_space.shape:
+                yield f"changes the shape of its observation after the moves {list(position.history)}."
             before = _seen(game, position)
             after = position.play(luck.choice(position.moves))
             if _seen(game, position) != before:
@@ -36,18 +44,6 @@ def find_faults(game: Game) -> Iterator[str]:
 def _seen(game: Game, position: Position) -> tuple[object, ...]:
     state = position.state
     return position.observation.tobytes(), game.result(state), str(position)
-
-
-def _check_position(game: Game, position: Position) -> Iterator[str]:
-    where, moves = f"after the moves {list(position.history)}", list(game.moves(position.state))
-    if position.player not in (0, 1):
-        yield f"gives player {position.player!r} {where}, and the players are 0 and 1."
-    if not moves:
-        yield f"has neither a result nor a legal move {where}. A player who is stuck needs a move to pass."
-    if len(set(moves)) < len(moves) or not set(moves) <= set(range(game.move_count)):
-        yield f"lists {moves} {where}: moves should be distinct, from 0 up to `move_count`."
-    if position.observation.shape != game.spaces.observation_space.shape:
-        yield f"changes the shape of its observation {where}."
 
 
 def _check_replay(game: Game, last: Position, planes: np.ndarray, moves: np.ndarray) -> Iterator[str]:

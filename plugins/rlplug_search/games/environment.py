@@ -21,11 +21,16 @@ class Matches(VectorEnv):
         self.game, self.opponents, self.opening_moves = game, opponents, opening_moves
         self.positions: list[Position] = [game.new(0)] * num_envs
         self.numbers, self._upcoming_number = [0] * num_envs, 0
+        self._next_seed, self._offset = -1, 0
         self.on_position: Callable[[Position], None] = lambda position: None
         """Is shown the first game as it goes."""
 
     def reset_arrays(self, seed: int | None) -> Arrays:
-        self._upcoming_number = self._upcoming_number if seed is None else seed
+        # The first number is even, unless these are an evaluation's next games, whose seed follows on.
+        if seed is not None and seed != self._next_seed:
+            self._offset = seed % 2
+        if seed is not None:
+            self._upcoming_number, self._next_seed = seed + self._offset, seed + self.num_envs
         self._begin(range(self.num_envs))
         return self.game.arrays(self.positions)
 

@@ -145,17 +145,13 @@ class Position:
     def __init__(self, game: Game, state: Any, history: tuple[int, ...], seed: int) -> None:
         self.game, self.state, self.history, self.seed = game, state, history, seed
         result = game.result(state)
-        self.result = 0.0 if result is None and len(history) >= game.max_moves else result
+        self.result = float(result or 0) if result is not None or len(history) >= game.max_moves else None
         """Player 0's, or None while the game goes on."""
-        self.player = game.player(state) if self.result is None else -1
+        self.player = checked_player(game, state) if self.result is None else -1
 
     @cached_property
     def moves(self) -> list[int]:
-        if self.result is not None:
-            return []
-        if not (moves := [int(move) for move in self.game.moves(self.state)]):
-            raise no_moves(self.game, self.state)
-        return moves
+        return checked_moves(self.game, self.state) if self.result is None else []
 
     @property
     def observation(self) -> Array:
@@ -179,5 +175,30 @@ class Position:
         return self.game.show(self.state)
 
 
-def no_moves(game: Game, state: Any) -> TrainingError:
-    return TrainingError(f"{game.settings.id} has neither a result nor a legal move in:\n{game.show(state)}")
+def checked_player(game: Game, state: Any) -> int:
+    if (player := game.player(state)) not in (0, 1):
+        raise _broken(game, state, f"gives player {player!r}, and the players are 0 and 1")
+    return int(player)
+
+
+def checked_moves(game: Game, state: Any) -> list[int]:
+    """Compiled code uses them as indices, unchecked."""
+    if not (moves := list(map(int, game.moves(state)))):
+        raise _broken(
+            game, state, "has neither a result nor a legal move. A player who is stuck needs a move to pass"
+        )
+    if min(moves) < 0 or max(moves) >= game.move_count or len(set(moves)) < len(moves):
+        raise _broken(game, state, f"lists {moves}, and moves are distinct numbers from 0 up to `move_count`")
+    return moves
+
+
+class BrokenRules(TrainingError):
+    """A game does not keep to what `Game` asks of it."""
+
+    def __init__(self, name: str, fault: str = "") -> None:
+        super().__init__(f"{name} {fault}".strip())
+        self.fault = fault
+
+
+def _broken(game: Game, state: Any, fault: str) -> BrokenRules:
+    return BrokenRules(game.settings.id, f"{fault}. The state is:\n{game.show(state)}")

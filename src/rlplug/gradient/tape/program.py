@@ -97,7 +97,7 @@ class _Translator:
             if is_new and not is_in_place and value.dtype == place.dtype and place.is_contiguous():
                 results[index] = value.as_strided(place.shape, place.stride())
             else:
-                self.writer.copy(place, value.view(place.shape))
+                self.writer.store(place, value)
         return results if isinstance(layouts, tuple | list) else results[0]
 
     def _compute(self, name: str, kind: torch.dtype, arguments: Any, options: dict[str, Any]) -> Any:

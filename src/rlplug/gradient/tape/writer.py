@@ -62,6 +62,18 @@ class Writer:
         sizes = [it for dim in dims + [[1, 0, 0]] * (COPY_DIMS - len(dims)) for it in dim]
         return self.write(Code.COPY, [out, source], [*sizes, *map(KINDS.index, names)])
 
+    def store(self, out: Tensor, result: Tensor) -> None:
+        """`copy`, for the result of the last instruction, which nothing else reads.
+
+        A step on shared weights is made in place, or it would undo what other workers write meanwhile.
+        """
+        last = self.rows[-1] if self.rows else [None]
+        is_step = last[0] == Code.ADDCMUL and self.kept[-4] is result and self.kept[-3].is_set_to(out)
+        if is_step and out.dtype == torch.float32:
+            last[:3] = Code.ACCUMULATE, *last[3:5]
+        else:
+            self.copy(out, result.view(out.shape))
+
     def plain(self, value: Any, shape: Any = None, dtype: torch.dtype = torch.float32) -> Tensor:
         """As one unbroken block of this shape and kind."""
         if not isinstance(value, Tensor):
