@@ -70,7 +70,7 @@ def rlplug_environments() -> Iterator[EnvironmentPlugin]:
 def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
     record = partial(AlgorithmPlugin, defaults=PLANS, libraries=("numba",))
     any_actions: Any = ("discrete", "multi-discrete", "continuous")
-    game: dict[str, Any] = {"env.id": "tic-tac-toe", "run.target_return": 0.6}
+    game: dict[str, Any] = {"env.id": "tic-tac-toe", "run.target_return": 0.6, "evaluation.period": 1}
     yield record(
         name="rollout",
         summary="Improves a base policy by simulating each action",
@@ -93,7 +93,7 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
         settings=settings.KrUctSettings,
         implementation=f"{__name__}.kernel_regression:KrUct",
         actions=("continuous",),
-        trial={"env.id": "putting", "run.target_return": 0.5, "run.steps": 400},
+        trial={"env.id": "putting", "run.target_return": 0.5, "evaluation.period": 1, "run.steps": 400},
     )
     yield record(
         name="alphazero",

@@ -64,6 +64,7 @@ def test_new_overwrites_nothing_and_takes_only_usable_names(shell, name, expecte
     assert [path.name for path in Path().glob("rlplug-*/*")] == ["work"]
 
 
+@pytest.mark.slow
 def test_pqn_is_built_installed_trained_and_uninstalled(venv):
     package = ROOT / "plugins/standalone/rlplug-pqn"
     python("-m", "build", "--no-isolation", "--wheel", "-o", "dist", package)
@@ -73,6 +74,7 @@ def test_pqn_is_built_installed_trained_and_uninstalled(venv):
     assert "pqn" not in venv("rlplug plugins") + venv("rlplug recipes")
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_as_written(shell):
     page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
     idea, script = re.findall(r"```python\n(.*?)```", page, re.DOTALL)

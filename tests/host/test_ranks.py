@@ -43,6 +43,7 @@ def finish(*processes):
     assert [process.returncode for process in processes] == [0] * len(processes), outputs
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_solve_the_task_in_one_folder(shell):
     nodes = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     job = f"-m rlplug run ppo --out run {CPU} --set network.normalize=true --set algorithm.epochs=8"

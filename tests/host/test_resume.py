@@ -338,6 +338,7 @@ def test_a_signal_is_answered_in_mid_segment_and_the_folder_has_one_writer(shell
 
 
 @posix
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing(shell):
     changes = {"run.steps": 6000, "run.checkpoint_minutes": 1e-9, "evaluation.episodes": 1, "run.threads": 1}
     whole = rlplug.run("rainbow", changes | {"trainer.accelerator": "cpu"}, quiet=True)

@@ -213,6 +213,7 @@ def test_two_ranks_play_their_own_games_and_keep_one_network():
     assert [it[1] for it in first["self_play"]["records"]] != [it[1] for it in second["self_play"]["records"]]
 
 
+@pytest.mark.slow
 def test_the_recipe_never_loses_at_tic_tac_toe():
     """Whatever the opponent plays, which includes every perfect strategy."""
     agent = rlplug.run("alphazero", {"evaluation.episodes": 2}, quiet=True).agent

@@ -86,6 +86,7 @@ def test_both_files_act_as_the_agent_does(case):
         memory = torch.tensor(outputs[-1][:1])
 
 
+@pytest.mark.slow
 def test_the_manuals_script_needs_no_rlplug(shell):
     rlplug.run("ppo", {"network.lstm": 8, "run.steps": 1000}, out="runs/first", quiet=True)
     assert "next_memory" in shell("export runs/first").stdout

@@ -335,6 +335,7 @@ assert before == (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTE
 ]
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_its_own_environment_on_workers_again_and_again():
     manager = pytest.importorskip("jupyter_client.manager")
     kernel, client = manager.start_new_kernel(env=os.environ | {"IPYTHONDIR": str(Path.cwd())})

@@ -100,6 +100,7 @@ finally:
 """
 
 
+@pytest.mark.slow
 def test_on_two_nodes_a_killed_worker_is_replaced_and_training_goes_on():
     local = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     done = subprocess.run(

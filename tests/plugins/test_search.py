@@ -253,6 +253,7 @@ def test_gtp_keeps_to_the_protocol():
     assert {line: engine.answer(line) for line in dialogue} == dialogue
 
 
+@pytest.mark.slow
 def test_a_go_program_is_an_opponent_and_needs_trust_in_anothers_run(shell, monkeypatch):
     plan("uct", "go", "run", env__size=4, env__komi=0.5, algorithm__simulations=2000)
     command = f"gtp:{shell.program} gtp run --simulations 2"

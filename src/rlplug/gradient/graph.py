@@ -5,7 +5,9 @@ modules, distributions, autograd) is thereby gone, and so is any work whose resu
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,6 +21,17 @@ from rlplug.recipe.tables import CompileMode
 from rlplug.setup import private_randomness
 
 Function = Callable[[list[Tensor]], Sequence[Tensor]]
+_uses_tapes = ContextVar("uses_tapes", default=True)
+
+
+@contextmanager
+def torch_rounding() -> Iterator[None]:
+    """Inside this, traces keep to torch's own kernels, so that any difference from plain code is a fault."""
+    token = _uses_tapes.set(False)
+    try:
+        yield
+    finally:
+        _uses_tapes.reset(token)
 
 
 def derive(
@@ -43,11 +56,8 @@ def derive(
             graph, captured = _simplify(module, fold_views=mode == "trace")
             if examples[0].is_cuda:
                 return _for_cuda(graph, captured, mode)
-            if (
-                mode == "trace"
-                and torch.get_num_threads() == 1
-                and (tape := write_tape(graph, examples, captured))
-            ):
+            suits_tape = mode == "trace" and torch.get_num_threads() == 1 and _uses_tapes.get()
+            if suits_tape and (tape := write_tape(graph, examples, captured)):
                 return tape
             _turn_narrow_products(graph)
             inputs = [*map(torch.clone, examples), *map(torch.clone, captured)]

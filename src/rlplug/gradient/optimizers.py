@@ -20,16 +20,19 @@ class OptimizerState(NamedTuple):
 
 
 def adam(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: OptimizerSettings) -> None:
-    """Kingma and Ba (2015), with both bias corrections moved onto scalars."""
-    state.mean.lerp_(gradient, 1 - settings.momentum)
+    """Kingma and Ba (2015), with both bias corrections moved onto scalars.
+
+    The square is written before the mean and read after it. So whenever another worker comes between,
+    no gradient is in the mean that is not in the divisor, where it could make a huge step.
+    """
     _average_square(state, gradient, settings)
+    state.mean.lerp_(gradient, 1 - settings.momentum)
     # Kept as averages of 1, because a compiled power would be worked out again for every weight.
     mean_filled = state.filled[0].mul_(settings.momentum).add_(1 - settings.momentum)
     square_filled = state.filled[1].mul_(settings.square_decay).add_(1 - settings.square_decay)
     root_correction = square_filled.sqrt()
-    rate = lr * root_correction / mean_filled
-    divisor = state.square.sqrt().add_(settings.optimizer_eps * root_correction).mul_(1 / rate)
-    state.weights.addcdiv_(state.mean, divisor, value=-1)
+    direction = state.mean * (-lr * root_correction / mean_filled)
+    state.weights.addcdiv_(direction, state.square.sqrt().add_(settings.optimizer_eps * root_correction))
 
 
 def rmsprop(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: OptimizerSettings) -> None:

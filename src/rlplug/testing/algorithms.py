@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from rlplug.evaluation import Evaluator
+from rlplug.gradient.graph import torch_rounding
 from rlplug.job import Job, prepare
 from rlplug.learner import Learner, Team
 from rlplug.plugin import Plugin
@@ -97,6 +98,7 @@ def _check_learning(trial: Trial, job: Job) -> None:
     trial.require(not fault, f"{fault} (After {steps:,} steps.)")
 
 
+@torch_rounding()
 def _check_tracing_and_resuming(trial: Trial, prepare_with: Any) -> None:
     def start(mode: str, horizon: int) -> closing[Learner]:
         changes = {"run.compile": mode, "run.horizon": horizon}

@@ -17,7 +17,7 @@ from rlplug.spaces import Array
 Code = IntEnum(
     "Code",
     "COPY PRODUCT SUM ARGMAX GATHER SCATTER SCATTER_ADD WHERE_INT ADD SUB MUL DIV "
-    "MAX MIN LT LE EQ WHERE ADDCMUL ACCUMULATE TANH_SLOPE SQRT EXP EXPM1 TANH LOG LOG1P POW COPYSIGN",
+    "MAX MIN LT LE EQ WHERE ADDCMUL ACCUMULATE SCALE TANH_SLOPE SQRT EXP EXPM1 TANH LOG LOG1P POW COPYSIGN",
 )
 KINDS = ("float32", "int64", "bool", "int32", "uint8", "float64")
 """It writes only the first four."""
@@ -236,6 +236,9 @@ def _map(code: int, out: Any, a: Any, b: Any, c: Any, count: int) -> None:
     elif code == Code.ACCUMULATE:
         for i in range(count):
             out[i] += b[i] * c[i]
+    elif code == Code.SCALE:
+        for i in range(count):
+            out[i] *= b[i]
     elif code == Code.TANH_SLOPE:
         for i in range(count):
             out[i] = a[i] * (F(1) - b[i] * b[i])

@@ -10,6 +10,8 @@ from torch import Tensor
 from rlplug.gradient.tape.machine import COPY_DIMS, KINDS, SIZES, TILE_COLUMNS, WIDTH, Code
 
 LARGEST = 2**17  # elements. Beyond this, a tensor for each result would crowd the caches.
+# With each one's count of operands. The general loops would not be vectorised over their own result.
+IN_PLACE = {Code.ADDCMUL: (Code.ACCUMULATE, 4), Code.MUL: (Code.SCALE, 3), Code.ADD: (Code.ADD, 3)}
 
 
 class Unsupported(Exception):
@@ -65,12 +67,13 @@ class Writer:
     def store(self, out: Tensor, result: Tensor) -> None:
         """`copy`, for the result of the last instruction, which nothing else reads.
 
-        A step on shared weights is made in place, or it would undo what other workers write meanwhile.
+        An optimiser's steps are made in place, or they would undo what other workers write meanwhile.
         """
-        last = self.rows[-1] if self.rows else [None]
-        is_step = last[0] == Code.ADDCMUL and self.kept[-4] is result and self.kept[-3].is_set_to(out)
+        last = self.rows[-1] if self.rows else [-1]
+        code, operands = IN_PLACE.get(last[0], (None, 0))  # type: ignore[call-overload]
+        is_step = code and self.kept[-operands] is result and self.kept[1 - operands].is_set_to(out)
         if is_step and out.dtype == torch.float32:
-            last[:3] = Code.ACCUMULATE, *last[3:5]
+            last[:3] = code, *last[3:5]
         else:
             self.copy(out, result.view(out.shape))
 
