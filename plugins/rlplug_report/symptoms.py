@@ -45,6 +45,8 @@ def diagnose(run: RunRecord) -> Iterator[str]:
     if not run.metrics or run.metrics[-1].get("updates", 0) < LEAST_UPDATES:
         return
     signs, target = Signs(run), run.recipe["run"].get("target_return")
+    if not signs.column("reward_size"):  # which every gradient algorithm logs
+        return
     if target is not None and max(signs.column("eval_return"), default=target - 1) >= target:
         return
     symptoms = [diverging_values, unscaled_observations]
@@ -57,7 +59,7 @@ def no_reward(signs: Signs) -> str | None:
     returns, sizes = signs.column("episode_return"), signs.column("reward_size")
     if returns and max(returns) == min(returns) <= 0 and (len(returns) >= 5 or not any(sizes)):
         seen = f"every episode has returned {returns[0]:g}, so none was better than another"
-    elif sizes and not any(sizes) and not any(returns):
+    elif not any(sizes) and not any(returns):
         seen = "every reward that was logged is 0"
     else:
         return None
@@ -84,7 +86,7 @@ def diverging_values(signs: Signs) -> str | None:
     """Far beyond what any policy could earn from the rewards that were seen."""
     name = next((name for name in ("probe_q", "value", "loss_actor") if signs.column(name)), None)
     gamma, sizes = signs.algorithm.get("gamma", 1), signs.column("reward_size")
-    if name is None or not sizes or gamma == 1:
+    if name is None or gamma == 1:
         return None
     reward = 10 if signs.algorithm.get("normalize_rewards") else max(sizes)
     bonus = max(signs.column("temperature") if name == "loss_actor" else [], default=0)

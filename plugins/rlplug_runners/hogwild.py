@@ -153,7 +153,7 @@ def _work(pipe: Any, counts: Any, beats: Any, stop: Any, index: int) -> None:
     follow_parent()
     warnings.simplefilter("ignore")  # worker 0 shows the same ones
     atexit.register(gc.freeze)  # a last search for cycles would keep the main process waiting
-    import torchrl.collectors  # noqa: F401 - seconds of importing, while the main process does its own
+    from rlplug import GradientLearner  # noqa: F401 - seconds of importing, beside the main process's own
 
     def is_stopping() -> bool:
         beats[index] += 1

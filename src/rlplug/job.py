@@ -1,11 +1,13 @@
 """Resolves a recipe against its environment and this machine. Every mistake is found here or before."""
 
+import sys
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -58,6 +60,9 @@ class Job:
 
 def prepare(draft: Draft, is_resumed: bool = False) -> Job:
     recipe = validate(draft)
+    if (script := sys.modules["__main__"]).__name__ == "__mp_main__":
+        # In a child of `multiprocessing` the script has this name, which our own children cannot import.
+        cloudpickle.register_pickle_by_value(script)
     with ExitStack() as on_failure:
         with blame(draft, "env.id"):
             source = make_source(recipe, draft, recipe.env.settings)

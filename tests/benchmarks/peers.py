@@ -52,10 +52,11 @@ def atari(env, num_envs, threads):
 
 
 def sb3_env(env):
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
     if env["name"] != "atari":
-        return DummyVecEnv([lambda: gymnasium.make(env["id"])] * env["num_envs"])
+        makers = [partial(gymnasium.make, gymnasium.spec(env["id"]), **env["kwargs"])] * env["num_envs"]
+        return SubprocVecEnv(makers, "fork") if env["subprocess"] else DummyVecEnv(makers)
 
     class Atari(VecEnv):
         def __init__(self):
@@ -88,12 +89,25 @@ def sb3(recipe, watch, package="stable_baselines3"):
     library, settings = import_module(package), recipe["algorithm"]
     policy = "CnnPolicy" if recipe["env"]["name"] == "atari" else "MlpPolicy"
     common = {"env": sb3_env(recipe["env"]), "learning_rate": settings["lr"], "seed": 0}
+    policy = (
+        "MultiInputPolicy" if isinstance(common["env"].observation_space, gymnasium.spaces.Dict) else policy
+    )
     common["device"] = recipe["trainer"]["accelerator"]
     if settings["name"] == "a2c":
         model = library.A2C(policy, n_steps=settings["segment_steps"], **common)
     elif settings["name"] == "ppo":
         schedule = {"n_steps": settings["segment_steps"], "n_epochs": settings["epochs"]}
-        model = library.PPO(policy, batch_size=settings["batch_size"], **schedule, **common)
+        make = partial(library.PPO, policy)
+        if cells := recipe["network"]["lstm"]:
+            recurrent = import_module("sb3_contrib").RecurrentPPO
+            make = partial(recurrent, "MlpLstmPolicy", policy_kwargs={"lstm_hidden_size": cells})
+        model = make(batch_size=settings["batch_size"], **schedule, **common)
+    elif settings["name"] == "td3":
+        sizes = {
+            "batch_size": settings["batch_size"],
+            "policy_kwargs": {"net_arch": recipe["network"]["hidden"]},
+        }
+        model = library.TD3(policy, learning_starts=settings["learning_starts"], **sizes, **common)
     elif settings["name"] == "sac":
         model = library.SAC(policy, learning_starts=settings["learning_starts"], **common)
     else:
@@ -107,6 +121,7 @@ def sb3(recipe, watch, package="stable_baselines3"):
             exploration_fraction=settings["exploration_steps"] / watch.steps,
             policy_kwargs={"net_arch": recipe["network"]["hidden"]} if policy == "MlpPolicy" else None,
             **common,
+            **{"n_steps": settings["n_step"]} if settings["n_step"] > 1 else {},
         )
 
     class Timing(BaseCallback):

@@ -36,10 +36,16 @@ def main(folder):
     at_random("CartPole-v1")
     run("rollouts on it: `rollout`", folder, "rollout", run__steps=1, evaluation__episodes=10)
     at_random("FrozenLake-v1")
-    lake = {"env": {"id": "FrozenLake-v1"}, "evaluation": {"episodes": 300}, "run": {"steps": 1}}
+    lake = {"env": {"id": "FrozenLake-v1"}, "evaluation": {"episodes": 2000}, "run": {"steps": 1}}
     rollouts = {"algorithm__name": "rollout", "algorithm__rollouts": 200}
     run("200 rollouts an action on it", folder, lake, **rollouts)
-    run("the same in a counted model: `planning/rollout-counts`", folder, "planning/rollout-counts")
+    run(
+        "the same in a counted model: `planning/rollout-counts`",
+        folder,
+        "planning/rollout-counts",
+        evaluation__episodes=2000,
+        evaluation__period=0,
+    )
     base = run(
         "FrozenLake-v1, 3,000 steps of Q-learning",
         folder,

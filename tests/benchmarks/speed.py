@@ -34,7 +34,7 @@ PEERS = {
     "uct-connect-four": ["OpenSpiel"],
     "uct-go-9x9": ["OpenSpiel"],
 }
-SCRIPTS = ("buffers", "saving", "scaling", "planning", "planners", "gradients")
+SCRIPTS = ("buffers", "saving", "scaling", "planning", "planners", "workloads", "gradients")
 GPU_STEPS = {"a2c-pong": 40_000, "ppo-pong": 40_960, "dqn-pong": 8000, "sac-pendulum": 6000}
 
 
