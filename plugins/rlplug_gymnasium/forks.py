@@ -53,7 +53,7 @@ class Fork:
         return observation, float(reward), bool(terminated or truncated), mask
 
     def _share(self, value: Any) -> int | None:
-        """What never changes is shared between the copies, which more than halves the time to make one."""
+        """Generators are replaced once, and then shared between the copies, as is what never changes."""
         if id(value) in self._places:  # two references to one generator must stay one
             return self._places[id(value)][0]
         original = value

@@ -82,7 +82,7 @@ def _curves(axes: Any, cells: list[Cell], axis: str, styles: dict[str, Any]) -> 
     metrics = set()
     for cell in cells:
         for run in [run for run in cell.runs if run.status == "failed" and len(run.values)]:
-            grid = np.linspace(*run.axes[axis][[0, -1]], min(POINTS, len(run.values)))
+            grid = np.linspace(run.axes[axis][0], run.axes[axis][-1], min(POINTS, len(run.values)))
             axes.plot(grid, run.curve(axis, grid), linewidth=0.6, alpha=0.7, **styles[cell.group])
             metrics.add(NAMES.get(run.metric, run.metric))
         if runs := [run for run in cell.runs if run.status != "failed" and len(run.values)]:

@@ -23,10 +23,6 @@ class Planner(Algorithm):
             with closing(setup.environment.make(1, cores=1, training=True)) as env:
                 agent.start({key: rows[0] for key, rows in env.restart(0).items()}, lambda: env.fork(0))
 
-    @classmethod
-    def weight_uses(cls, setup: Setup) -> int:
-        return 0
-
 
 class ActingLearner(Learner):
     def __init__(self, setup: Setup, agent: SearchAgent, steps_per_action: int) -> None:

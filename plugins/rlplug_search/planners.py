@@ -35,8 +35,6 @@ class PlayoutAgent(SearchAgent):
         super().__init__(spaces, deterministic, source)
         self.settings, self.base = settings, _load_base(settings.base_policy, spaces)
         self.world = world = self._make_world(source)
-        self.simulations = 0
-        """How many it has made."""
         horizon = settings.horizon or (self.game.max_moves if self.game else DEFAULT_HORIZON)
         if isinstance(settings, UctSettings):
             most, exploration, depth = settings.simulations, settings.exploration, horizon
@@ -87,7 +85,6 @@ class PlayoutAgent(SearchAgent):
             world.rules.load(world.work, self._roots, 0)
             count = settings.rollouts * world.rules.moves(world.work, self._moves)
         world.drivers.simulate(forest, self._roots, world.work, self._moves, luck, count, self._how)
-        self.simulations += count
         edges = forest.root_edges(0)
         thought = Thought.from_edges(edges, np.array([world.action(move) for move in edges["move"].tolist()]))
         if isinstance(settings, UctSettings):

@@ -146,5 +146,8 @@ class Sweeper:
     def _stop(self, number: int, frame: Any = None) -> None:
         """A second Ctrl-C gives up saving."""
         for job in self.pool.running:
-            job.process.kill() if self.signal and number == signal.SIGINT else job.process.terminate()
+            if self.signal and number == signal.SIGINT:
+                job.process.kill()
+            else:
+                job.process.terminate()
         self.signal = self.signal or number

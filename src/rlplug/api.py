@@ -47,6 +47,11 @@ class Run(RunRecord):
         """The agent that `load(path)` gives."""
         self.summary  # noqa: B018 - as it is now, whatever a later resume makes of it
 
+    @property
+    def metrics(self) -> list[dict[str, float]]:
+        """The rows of metrics.csv as it is now, without their empty cells."""
+        return RunRecord(self.path).metrics
+
 
 class Plan(NamedTuple):
     """What running a recipe would take."""

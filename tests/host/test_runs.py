@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,6 +22,14 @@ from rlplug.training.progress import learning_curve
 def weights(run, checkpoint="latest"):
     state = rlplug.load(run.path, checkpoint).state_dict()
     return torch.cat([tensor.flatten() for tensor in state.values()])
+
+
+def test_none_unsets_a_key_in_a_run_that_has_no_checkpoint_yet(train):
+    path = train(algorithm__gamma=0.5).path
+    shutil.rmtree(path / "checkpoints")
+    (path / "checkpoints").mkdir()
+    (path / "summary.json").unlink()
+    assert rlplug.resume(path, {"algorithm.gamma": None}, quiet=True).recipe["algorithm"]["gamma"] == 0.99
 
 
 def test_a_saved_recipe_repeats_its_run_whatever_is_evaluated_or_logged(train):
