@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,18 +32,16 @@ class AlphaZeroLearner(Learner):
         self._average([self.update.weights])
         self.champion = deepcopy(self.network) if settings.gate_period else self.network
         """The network that plays, and that is saved as the agent."""
-        planes, moves = (table[: None if settings.symmetries else 1] for table in game.permutations())
+        planes, moves = game.permutations(settings.symmetries)
         self.window, self.updates, self._owed = Window(settings.window, planes, moves), 0, 0.0
-        self._self_play: SelfPlay | None = None
         self._report = Report()
 
-    @property
+    @cached_property
     def self_play(self) -> SelfPlay:
         """Built on first use, when each rank has its own random state."""
-        if self._self_play is None:
-            self._self_play = SelfPlay(self.game, self.settings, self.setup.recipe.env.settings.num_envs)
-            self._self_play.search.use(self.champion)
-        return self._self_play
+        self_play = SelfPlay(self.game, self.settings, self.setup.recipe.env.settings.num_envs)
+        self_play.search.use(self.champion)
+        return self_play
 
     def advance(self, now: int, steps: int) -> int:
         team, taken = self.setup.team, 0

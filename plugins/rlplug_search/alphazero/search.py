@@ -41,7 +41,7 @@ class Search:
             float(settings.root_noise * is_self_play),
             settings.parallel_leaves,
         )
-        planes, moves = (table[: None if settings.symmetries else 1] for table in game.permutations())
+        planes, moves = game.permutations(settings.symmetries)
         entries = settings.cache_megabytes * 2**20 // (12 + 4 * width)
         self.leaves = Leaves(
             np.zeros((batch, planes.shape[1]), np.float32),

@@ -83,11 +83,12 @@ class Game(EnvironmentSource):
             position = position.play(move)
         return position
 
-    def permutations(self) -> tuple[Array, Array]:
+    def permutations(self, uses_symmetries: bool = True) -> tuple[Array, Array]:
         """For each symmetry, the identity first: where each feature and each move comes from."""
         shape = self.new().observation.shape
         identity = np.arange(np.prod(shape)).reshape(shape), np.arange(self.move_count)
-        planes, moves = zip(identity, *self.symmetries(*identity), strict=True)
+        others = self.symmetries(*identity) if uses_symmetries else ()
+        planes, moves = zip(identity, *others, strict=True)
         return np.array([np.ravel(it) for it in planes]), np.array([np.ravel(it) for it in moves])
 
     def outcome(self, state: Any) -> int:
