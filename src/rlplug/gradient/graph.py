@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlplug.errors import TrainingError
+from rlplug.gradient.mkl import avoid_slow_roots, turn_narrow_products
 from rlplug.gradient.native import load_native
 from rlplug.gradient.tape.program import write_tape
 from rlplug.recipe.tables import CompileMode
@@ -59,10 +60,11 @@ def derive(
             suits_tape = mode == "trace" and torch.get_num_threads() == 1 and _uses_tapes.get()
             if suits_tape and (tape := write_tape(graph, examples, captured)):
                 return tape
-            _turn_narrow_products(graph)
+            turn_narrow_products(graph)
             inputs = [*map(torch.clone, examples), *map(torch.clone, captured)]
             if mode == "native" and examples[0].is_cpu and (native := load_native(graph, inputs)) is not None:
                 return lambda inputs: native(inputs + captured)
+            avoid_slow_roots(graph)
             script = _script(graph)
         except RuntimeError as error:
             raise TrainingError(f'Tracing failed: {error}\nrun.compile = "off" does without it.') from error
@@ -96,21 +98,6 @@ def _script(module: fx.GraphModule) -> Any:
         node.kwargs = {name: literal(argument) for name, argument in node.kwargs.items()}
     module.recompile()
     return torch.jit.script(module).forward
-
-
-def _turn_narrow_products(module: fx.GraphModule) -> None:
-    """MKL is up to five times as fast on a product with a few rows as on one with a few columns."""
-    aten, graph = torch.ops.aten, module.graph
-    for node in [node for node in graph.nodes if node.target in (aten.mm.default, aten.bmm.default)]:
-        result: Any = node.meta.get("val")
-        if result is not None and result.is_cpu and 2 <= result.shape[-1] <= 8 and result.shape[-2] >= 64:
-            with graph.inserting_before(node):
-                left, right = (graph.call_function(aten.transpose.int, (it, -1, -2)) for it in node.args)
-                turned = graph.call_function(node.target, (right, left))
-                back = graph.call_function(aten.transpose.int, (turned, -1, -2))
-                node.replace_all_uses_with(graph.call_function(aten.contiguous.default, (back,)))
-    graph.eliminate_dead_code()
-    module.recompile()
 
 
 def _simplify(module: fx.GraphModule, fold_views: bool) -> tuple[fx.GraphModule, list[Tensor]]:

@@ -1,0 +1,45 @@
+"""Rewrites a graph around the slow cases of MKL, which torch uses on x86."""
+
+from functools import partial
+from operator import is_not
+from typing import Any
+
+import torch
+from torch import fx
+
+aten = torch.ops.aten
+MANY = 2**14  # elements, beyond which a second operation costs less than the slow cases do
+
+
+def turn_narrow_products(module: fx.GraphModule) -> None:
+    """MKL is up to five times as fast on a product with a few rows as on one with a few columns."""
+    graph = module.graph
+    for node, result in _calls(graph, aten.mm.default, aten.bmm.default):
+        if 2 <= result.shape[-1] <= 8 and result.shape[-2] >= 64:
+            with graph.inserting_before(node):
+                left, right = (graph.call_function(aten.transpose.int, (it, -1, -2)) for it in node.args)
+                turned = graph.call_function(node.target, (right, left))
+                back = graph.call_function(aten.transpose.int, (turned, -1, -2))
+                node.replace_all_uses_with(graph.call_function(aten.contiguous.default, (back,)))
+    graph.eliminate_dead_code()
+    module.recompile()
+
+
+def avoid_slow_roots(module: fx.GraphModule) -> None:
+    """MKL's root takes 5 times as long on zeros, and 30 times on subnormal numbers.
+
+    An optimiser's squares become those wherever a ReLU has died. Torch works out `rsqrt` without MKL.
+    """
+    for node, result in _calls(module.graph, aten.sqrt.default, aten.sqrt_.default):
+        if result.numel() > MANY:
+            node.target = aten.rsqrt.default if node.target is aten.sqrt.default else aten.rsqrt_.default
+            with module.graph.inserting_after(node):
+                root = module.graph.call_function(aten.reciprocal_.default, (node,))
+            node.replace_all_uses_with(root, delete_user_cb=partial(is_not, root))
+    module.recompile()
+
+
+def _calls(graph: fx.Graph, *targets: Any) -> list[tuple[Any, Any]]:
+    """The nodes that call one of `targets` on the CPU, each with an example of its result."""
+    found = [(node, node.meta.get("val")) for node in graph.nodes if node.target in targets]
+    return [(node, result) for node, result in found if result is not None and result.is_cpu]
