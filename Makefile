@@ -31,7 +31,7 @@ docs: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet -r tests/benchmarks/requirements.txt
-	$(BIN)/python -m pip install --quiet --no-deps "bettermdptools>=0.9"  # it pins an old NumPy
+	$(BIN)/python -m pip install --quiet --no-deps "bettermdptools>=0.9" "rl_zoo3>=2.9"  # one pins an old NumPy; the other is only read
 	$(BIN)/python tests/benchmarks/speed.py $(ROWS)
 
 $(VENV)/.installed: pyproject.toml

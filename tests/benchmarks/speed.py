@@ -34,13 +34,25 @@ PEERS = {
     "uct-connect-four": ["OpenSpiel"],
     "uct-go-9x9": ["OpenSpiel"],
 }
-SCRIPTS = ("buffers", "saving", "scaling", "planning", "planners", "workloads", "gradients")
+SCRIPTS = (
+    "buffers",
+    "saving",
+    "scaling",
+    "planning",
+    "planners",
+    "workloads",
+    "gradients",
+    "solving",
+    "starting",
+)
 GPU_STEPS = {"a2c-pong": 40_000, "ppo-pong": 40_960, "dqn-pong": 8000, "sac-pendulum": 6000}
 
 
-def timed(*arguments):
+def timed(*arguments, timeout=None):
     began = time.perf_counter()
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout
+    )
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout, time.perf_counter() - began
