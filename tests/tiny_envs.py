@@ -67,8 +67,15 @@ class Counter(gymnasium.Env):
 class Drifting(Counter):
     """Draws from the global generators."""
 
+    def __init__(self):
+        import torch  # here, to spare the processes of the other environments
+
+        super().__init__()
+        self.draw = torch.rand
+
     def step(self, action):
-        return super().step(action)[0], np.random.rand() + random.random() + action, False, False, {}
+        luck = np.random.rand() + random.random() + self.draw(()).item()
+        return super().step(action)[0], luck + action, False, False, {}
 
 
 class Recall(gymnasium.Env):

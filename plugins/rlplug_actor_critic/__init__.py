@@ -67,6 +67,9 @@ class ReinforceSettings(PolicySettings):
     longest_episode: PositiveInt = 2000
     """An episode is cut after about this many steps, so that an update always comes."""
 
+    def may_change(self, key: str) -> bool:
+        return key != "segment_steps" and super().may_change(key)  # a saved round has the old length
+
 
 @hookimpl
 def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:

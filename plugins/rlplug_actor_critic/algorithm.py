@@ -47,10 +47,12 @@ class ActorCritic(GradientAlgorithm):
     traceable = True
     next_keys = ("state_value",)
     loss_class = ActorCriticLoss
+    keeps_activations = True
+    """Right only while each segment is learned from once, as it was seen."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        trunks, actor, critic = make_networks(setup, keep_activations=True)
+        trunks, actor, critic = make_networks(setup, self.keeps_activations)
         self.policy = TensorDictSequential(trunks, actor, critic)
         self.loss = self.loss_class(trunks, actor, critic, setup.settings)
 

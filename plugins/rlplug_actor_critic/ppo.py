@@ -75,9 +75,8 @@ class Ppo(GradientAlgorithm):
 
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:
-        settings = setup.settings
-        segment = setup.recipe.env.settings.num_envs * settings.segment_steps
-        return super().planned_updates(setup) * settings.epochs * ceil(segment / settings.batch_size)
+        minibatches = ceil(setup.segment_size / setup.settings.batch_size)
+        return super().planned_updates(setup) * setup.settings.epochs * minibatches
 
     def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         settings, team = self.settings, self.setup.team

@@ -9,6 +9,8 @@ from rlplug import BufferPlugin, Fraction, GradientSettings, Settings, hookimpl
 
 RLPLUG_API = 1
 
+Window = Annotated[int, Field(ge=1, le=1000)]
+
 
 class ReplaySettings(GradientSettings):
     """For the `[algorithm]` table of a `ReplayAlgorithm`."""
@@ -19,7 +21,7 @@ class ReplaySettings(GradientSettings):
     """Steps that a worker or rank collects for each update from the buffer."""
     learning_starts: NonNegativeInt = 1000
     """Steps before the first update from the buffer."""
-    n_step: Annotated[int, Field(ge=1, le=1000)] = 1
+    n_step: Window = 1
     """Rewards in a target before it bootstraps."""
 
 

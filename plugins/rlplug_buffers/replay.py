@@ -9,17 +9,24 @@ from rlplug import GradientAlgorithm, GradientLearner, Setup, UserError
 class ReplayAlgorithm(GradientAlgorithm):
     """Stores each segment, and learns from the samples that are due. Its settings are `ReplaySettings`."""
 
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if setup.recipe.network is not None and setup.recipe.network.settings.lstm:
+            raise UserError(
+                f"{setup.recipe.algorithm.name} learns from single transitions, which cannot train an LSTM",
+                "network.lstm",
+            )
+
     @classmethod
     def check_resources(cls, setup: Setup) -> int | None:
-        algorithm, buffer = setup.recipe.algorithm, setup.recipe.buffer
+        name, buffer = setup.recipe.algorithm.name, setup.recipe.buffer
         if buffer is not None and getattr(buffer.load(), "samples_sequences", False):
-            raise UserError(f"{algorithm.name} replays single transitions, not sequences", "buffer.name")
+            raise UserError(f"{name} replays single transitions, not sequences", "buffer.name")
         return super().check_resources(setup)
 
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:
-        segment = setup.recipe.env.settings.num_envs * setup.settings.segment_steps
-        return int(super().planned_updates(setup) * segment / setup.settings.steps_per_update)
+        return int(super().planned_updates(setup) * setup.segment_size / setup.settings.steps_per_update)
 
     def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         settings, buffer = self.settings, learner.buffer

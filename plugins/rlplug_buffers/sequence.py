@@ -35,9 +35,17 @@ class SequenceBuffer(UniformBuffer):
 
     @classmethod
     def check_resources(cls, settings: UniformSettings, setup: Setup) -> int:
-        segment = setup.recipe.env.settings.num_envs * setup.settings.segment_steps
-        if settings.capacity < segment:
+        if settings.capacity < setup.segment_size:
             raise UserError(
-                f"should hold at least one segment, which is {segment:,} steps", "buffer.capacity"
+                f"should hold at least one segment, which is {setup.segment_size:,} steps", "buffer.capacity"
             )
         return super().check_resources(settings, setup)
+
+    @classmethod
+    def bytes_besides_observations(cls, setup: Setup) -> int:
+        """With a number for each choice of action, and the state of an actor's and a critic's LSTM."""
+        spaces, network = setup.spaces, setup.recipe.network
+        numbers = sum(spaces.action_counts or spaces.action.shape) + 4 * (
+            network.settings.lstm if network else 0
+        )
+        return super().bytes_besides_observations(setup) + 4 * numbers

@@ -4,6 +4,7 @@ import numpy as np
 from numba import njit
 
 from rlplug import Array
+from rlplug.kit import scramble
 
 compiled = njit(cache=True)
 
@@ -41,10 +42,8 @@ LEFT, RIGHT, SIZE = 0, 1, 2
 
 @compiled
 def _height(node: int) -> int:
-    """A fixed pseudo-random number for each node (SplitMix64), which keeps the tree balanced."""
-    mixed = np.uint64(node) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    return int(((mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)) >> np.uint64(1))
+    """A fixed pseudo-random number for each node, which keeps the tree balanced."""
+    return scramble(node)
 
 
 @compiled

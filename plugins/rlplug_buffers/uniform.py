@@ -30,7 +30,11 @@ class UniformBuffer(ReplayBuffer):
 
     @classmethod
     def check_resources(cls, settings: UniformSettings, setup: Setup) -> int:
-        return require_room(settings, setup, cls.BOOKKEEPING_BYTES + 8 * prod(setup.spaces.action.shape))
+        return require_room(settings, setup, cls.bytes_besides_observations(setup))
+
+    @classmethod
+    def bytes_besides_observations(cls, setup: Setup) -> int:
+        return cls.BOOKKEEPING_BYTES + 8 * prod(setup.spaces.action.shape)
 
     def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> torch.Tensor:
         slots = torch.from_numpy(self.transitions.append(data))

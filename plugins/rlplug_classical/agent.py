@@ -1,13 +1,13 @@
 """The agent of every classical method."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 
-from rlplug import Agent, Algorithm, Array, Arrays, EnvironmentSource, Setup, UserError
+from rlplug import Agent, Array, Arrays, EnvironmentSource, Setup, UserError
 from rlplug.kit import mask_scores
 from rlplug_classical.features import Matrix, States, make_features
 
@@ -31,14 +31,7 @@ class LinearAgent(Agent):
     ) -> tuple[Array, Array, Array]:
         """For a batch of the features' inputs: each state's value, the chances of its actions, and Q or V."""
         arrays, (indices, amounts) = self.arrays, self.features(inputs)
-        allowed = (
-            arrays["allowed"][states] if "allowed" in arrays else np.ones((len(inputs), self.actions), bool)
-        )
-        allowed = (
-            allowed
-            if mask is None
-            else np.where((allowed & mask).any(1, keepdims=True), allowed & mask, mask)
-        )
+        allowed = self._allowed(len(inputs), states, mask)
         estimates = np.einsum("bk,bka->ba", amounts, arrays["values"][indices])
         if "policy" in arrays:
             chances = arrays["policy"][states if len(arrays["policy"]) > 1 else [0] * len(inputs)] * allowed
@@ -56,16 +49,17 @@ class LinearAgent(Agent):
         return (chances * estimates).sum(1), chances, estimates
 
     def act_batch(self, observations: Arrays, first: Array, deterministic: bool) -> Array:
-        chances = self._consider(observations)[1]
+        inputs, states, mask = self._read(observations)
+        chances = self.consider(inputs, states, mask)[1]
         if deterministic:
             return chances.argmax(1)
         if not self.arrays.keys() & {"policy", "preferences"} and self.epsilon:
-            allowed = observations.get("action_mask", np.ones(chances.shape))
-            chances += self.epsilon * (allowed / allowed.sum(1, keepdims=True) - chances)
+            allowed = self._allowed(len(inputs), states, mask)
+            chances += self.epsilon * (allowed / allowed.sum(1, keepdims=True).clip(1) - chances)
         return (chances / torch.empty(chances.shape).exponential_().numpy()).argmax(1)
 
     def value_batch(self, observations: Arrays, first: Array) -> Array:
-        return self._consider(observations)[0]
+        return self.consider(*self._read(observations))[0]
 
     def state_dict(self) -> dict[str, Any]:
         return {key: torch.from_numpy(array) for key, array in self.arrays.items()}
@@ -105,41 +99,16 @@ class LinearAgent(Agent):
 
         return describe(self, source.model())
 
-    def _consider(self, observations: Arrays) -> tuple[Array, Array, Array]:
+    def _allowed(self, count: int, states: Array | None, mask: Array | None) -> Array:
+        known = (
+            self.arrays["allowed"][states]
+            if "allowed" in self.arrays
+            else np.ones((count, self.actions), bool)
+        )
+        return known if mask is None else np.where((known & mask).any(1, keepdims=True), known & mask, mask)
+
+    def _read(self, observations: Arrays) -> tuple[Array, Array | None, Array | None]:
         vectors = observations["observation"]
         states = self.states.number(vectors) if self.states else None
         inputs = states if self.features.of_states and states is not None else vectors
-        return self.consider(inputs, states, observations.get("action_mask"))
-
-
-class Classical(Algorithm):
-    """A method that is its own learner."""
-
-    longest_log_period: ClassVar[int] = 10_000_000
-
-    def __init__(self, setup: Setup) -> None:
-        assert setup.environment is not None
-        self.setup, self.settings, self.table = setup, setup.settings, setup.environment.model()
-
-    @classmethod
-    def make_learner(cls, setup: Setup) -> Any:
-        return cls(setup)
-
-    @classmethod
-    def make_agent(cls, setup: Setup) -> Agent:
-        return LinearAgent(setup)
-
-    @classmethod
-    def check_resources(cls, setup: Setup) -> None:
-        recipe = setup.recipe
-        if recipe.learners > 1 or recipe.runner.load().asynchronous:
-            raise UserError(
-                f"{recipe.algorithm.name} is one compiled loop, with no workers or ranks", "runner"
-            )
-        if recipe.env.settings.num_envs > 1:
-            raise UserError(f"{recipe.algorithm.name} follows one environment", "env.num_envs")
-        cls(setup)  # reads its files, so that `rlplug check` finds their mistakes
-
-
-def tensors(arrays: dict[str, Any]) -> dict[str, Any]:
-    return {key: torch.from_numpy(array) for key, array in arrays.items() if array is not None}
+        return inputs, states, observations.get("action_mask")

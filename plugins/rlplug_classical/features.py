@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
-from rlplug import Array, Spaces, TransitionTable, UserError, import_named, suggest
-from rlplug_classical.spreadsheets import as_text, number, read_rows
+from rlplug import Array, Spaces, TransitionTable, UserError, as_text, import_named, suggest
+from rlplug_classical.spreadsheets import number, read_rows
 
 KEY = "algorithm.features"
 MAX_FEATURES = 2**24
@@ -23,8 +23,6 @@ class States:
         """Each part has its values, and whether the vector shows them one-hot."""
         self.ranges = [values for values, _ in parts]
         self.count = prod(map(len, self.ranges))
-        if self.count > MAX_FEATURES:
-            raise UserError(f"has {self.count:,} states, and a table takes {MAX_FEATURES:,}", "env.id")
         coefficients, self._offset, stride = [], 0, self.count
         for values, is_one_hot in parts:
             stride //= len(values)
@@ -36,6 +34,7 @@ class States:
 
     @classmethod
     def of(cls, spaces: Spaces) -> "States | None":
+        """None if they are not discrete, or too many for a table."""
         parts: list[tuple[range, bool]] = []
         for _, leaf in spaces.leaves:
             if isinstance(leaf, gym.Discrete | gym.MultiDiscrete):
@@ -56,7 +55,7 @@ class States:
                 ]
             else:
                 return None
-        return cls(parts)
+        return cls(parts) if prod(len(values) for values, _ in parts) <= MAX_FEATURES else None
 
     def number(self, vectors: Array) -> Array:
         numbers = (vectors @ self._coefficients).astype(np.int64) + self._offset
@@ -71,7 +70,7 @@ class States:
 
 
 class Features(ABC):
-    """They take state numbers [batch] where the states are discrete, and else vectors [batch, dimensions]."""
+    """They take state numbers [batch] if `of_states`, and else vectors [batch, dimensions]."""
 
     size: int
     width: int
@@ -167,9 +166,9 @@ def make_features(
 ) -> Features:
     """With `is_saved`, a `Matrix` is left empty for a checkpoint to fill."""
     given = getattr(settings, "features", "table")
-    name, states = given.lower(), None if spaces.has_images else States.of(spaces)
     if spaces.has_images:
         raise UserError("takes no images. Use an algorithm with a network.", "algorithm.name")
+    name, states = given.lower(), States.of(spaces)
     if name == "tiles" or (name == "auto" and states is None):
         return Tiles(_bounds(settings, spaces), settings.tilings, settings.tiles)
     if name == "fourier":
@@ -183,7 +182,10 @@ def make_features(
             f"{given!r} is no kind of feature, .csv file or function. {suggest(name, names)}", KEY
         )
     if states is None:
-        raise UserError(f"needs discrete observations, not {spaces.observation_space}", KEY)
+        raise UserError(
+            f"needs discrete observations, of up to {MAX_FEATURES:,} states, not {spaces.observation_space}",
+            KEY,
+        )
     if name in ("auto", "table"):
         return OneHot(states.count)
     if is_saved:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlplug import Array, Learner, Report, Setup, TrainingError, UserError
 from rlplug_classical import bellman
-from rlplug_classical.agent import Classical, tensors
+from rlplug_classical.algorithm import Classical, tensors
 from rlplug_classical.drawing import Model
 from rlplug_classical.features import States
 from rlplug_classical.policies import read_policy
@@ -129,6 +129,12 @@ class PolicyIteration(Planner):
             float(abs(bellman.state_values(q) - self.values).max()), "policy_loss_bound", 2 * self.gamma
         )
         return not changed
+
+    def load_agent_state(self, state: dict[str, Any]) -> None:
+        assert self.policy is not None
+        saved = state["values"].numpy()
+        self.policy = bellman.improve(np.where(self.allowed, saved, -np.inf), self.policy)
+        super().load_agent_state(state)
 
     def _evaluate(self, policy: Array) -> Array:
         if self.settings.method == "direct":

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rlplug import Array, TransitionTable, UserError
+from rlplug import Array, TransitionTable, UserError, as_text
 from rlplug_classical.features import States
 from rlplug_classical.settings import Policy
-from rlplug_classical.spreadsheets import as_text, number, read_rows
+from rlplug_classical.spreadsheets import number, read_rows
 
 
 def action_names(table: TransitionTable | None, count: int) -> list[str]:

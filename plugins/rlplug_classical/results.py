@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rlplug import Array, TransitionTable
+from rlplug import Array, TransitionTable, as_text
 from rlplug_classical.agent import LinearAgent
 from rlplug_classical.bellman import reachable
 from rlplug_classical.drawing import Model
 from rlplug_classical.policies import action_names
-from rlplug_classical.spreadsheets import as_text, to_csv
+from rlplug_classical.spreadsheets import to_csv
 
 LATTICE_POINTS = 625
 MOST_CELLS = 2500

@@ -54,11 +54,6 @@ def number(cell: str, what: str, where: str, key: str) -> float:
     return value
 
 
-def as_text(name: str) -> str:
-    """A name that a spreadsheet would take for a formula gets an apostrophe."""
-    return f"'{name}" if name.startswith(tuple("=+-@\t\r")) and not name[1:].isdigit() else name
-
-
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[bytes]:
     pending = chain([header], rows)
     while piece := list(islice(pending, 1000)):

@@ -13,11 +13,6 @@ from rlplug import Preprocessor, Schedule, Setup, Trunk, UserError
 
 def make_critics(setup: Setup) -> list[Any]:
     recipe = setup.recipe
-    if recipe.network is not None and recipe.network.settings.lstm:
-        raise UserError(
-            f"{recipe.algorithm.name} learns from single transitions, which cannot train an LSTM",
-            "network.lstm",
-        )
     if not setup.spaces.has_bounded_actions:
         raise UserError(
             f"{recipe.algorithm.name} needs finite bounds on the actions, not {setup.spaces.action_space}",

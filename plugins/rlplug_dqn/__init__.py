@@ -13,11 +13,10 @@ from pydantic import (
 )
 
 from rlplug import AlgorithmPlugin, Fraction, hookimpl
-from rlplug_buffers import ReplaySettings
+from rlplug_buffers import ReplaySettings, Window
 
 RLPLUG_API = 1
 
-Window = Annotated[int, Field(ge=1, le=1000)]
 Epsilons = Fraction | Annotated[list[Fraction], Field(min_length=1)]
 
 
@@ -47,7 +46,7 @@ class DqnSettings(ReplaySettings):
     trunk_gradient_scale: PositiveFloat = 1
     """Scales the gradient that reaches the network. The dueling paper has 0.707."""
     shared_bias: bool = False
-    """One output bias for all actions, as in the tuned Double DQN."""
+    """One output bias for all actions, as in the tuned Double DQN. With `atoms`, that amounts to no bias."""
     noise: NonNegativeFloat = 0
     """Initial scale of noisy layers in the streams, such as 0.5; 0 for plain layers."""
     atoms: PositiveInt = 1

@@ -1,5 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015). Each later improvement is one setting."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -27,7 +28,7 @@ class Dqn(ReplayAlgorithm):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         settings, trunk = self.settings, Trunk(setup)
-        _refuse_what_cannot_work(setup, trunk)
+        _refuse_what_cannot_work(setup)
         joint = JointActions(setup.spaces)
         network = TensorDictSequential(trunk, QHead(trunk.size, joint, settings))
         self.pop_art = PopArt(settings.pop_art_rate) if settings.pop_art_rate else None
@@ -41,13 +42,14 @@ class Dqn(ReplayAlgorithm):
 
     @classmethod
     def check_resources(cls, setup: Setup) -> int | None:
-        return super().check_resources(setup) if setup.settings.replay else None
+        if not setup.settings.replay:
+            setup = replace(setup, recipe=replace(setup.recipe, buffer=None))
+        return super().check_resources(setup)
 
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:
         settings, updates = setup.settings, super().planned_updates(setup)
-        segment = setup.recipe.env.settings.num_envs * settings.segment_steps
-        return updates if settings.replay else int(updates * settings.steps_per_update / segment)
+        return updates if settings.replay else int(updates * settings.steps_per_update / setup.segment_size)
 
     def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         settings = self.settings
@@ -63,7 +65,9 @@ class Dqn(ReplayAlgorithm):
                 learner.server_updates * (settings.steps_per_update if settings.replay else batch.numel())
             )
         copies = clock // settings.target_period if settings.target_period else 0
-        if copies > self.target_copies.item():
+        # A worker's count of steps may lag another's. The servers' clock goes back only at a changed resume.
+        made = self.target_copies.item()
+        if copies > made or (copies < made and learner.server_updates is not None):
             self.target_copies.fill_(copies)
             self.loss.copy_to_target()
         self._log(batch, learner)
@@ -71,8 +75,7 @@ class Dqn(ReplayAlgorithm):
     @cached_property
     def _segment(self) -> TransitionStorage:
         """Holds just the newest segment, whose n-step windows then end with it, as in the forward view."""
-        size = self.setup.recipe.env.settings.num_envs * self.settings.segment_steps
-        return TransitionStorage(UniformSettings(capacity=size), self.setup)
+        return TransitionStorage(UniformSettings(capacity=self.setup.segment_size), self.setup)
 
     def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> torch.Tensor:
         results = learner.update(sample)
@@ -96,13 +99,8 @@ class Dqn(ReplayAlgorithm):
             learner.log("probe_q", self.probe.mean_value(self.policy))
 
 
-def _refuse_what_cannot_work(setup: Setup, trunk: Trunk) -> None:
+def _refuse_what_cannot_work(setup: Setup) -> None:
     recipe = setup.recipe
-    if trunk.lstm is not None:
-        raise UserError(
-            f"{recipe.algorithm.name} learns from single transitions, which cannot train an LSTM",
-            "network.lstm",
-        )
     if setup.settings.replay and recipe.buffer is None:
         raise UserError(
             'this algorithm has no buffer. Use "dqn" with runner.name = "hogwild".', "algorithm.replay"

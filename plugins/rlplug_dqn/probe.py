@@ -1,5 +1,6 @@
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
@@ -17,13 +18,16 @@ class Probe(nn.Module):
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
-        self.names = list(spaces.observations)
+        self.names = list(spaces.fields)
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        for key, field in spaces.observations.items():
-            self.register_buffer(
-                key, torch.zeros(STATES, *field.shape, dtype=torch.uint8 if field.is_image else None)
-            )
+        for key, field in spaces.fields.items():
+            self.register_buffer(key, torch.tensor(np.zeros((STATES, *field.shape), field.dtype)))
         self.is_full = False
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if "action_mask" in self.names:  # checkpoints up to release 0.3.0 have none
+            state.setdefault(f"{prefix}action_mask", torch.ones_like(self.get_buffer("action_mask")))
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def gather(self, segment: TensorDictBase) -> None:
         """Takes one state from each of the first segments."""

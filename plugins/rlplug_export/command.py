@@ -1,4 +1,3 @@
-import os
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -6,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rlplug import CheckpointOption, PluginOption, RunArgument, TrustOption, UserError, load
+from rlplug import CheckpointOption, PluginOption, RunArgument, TrustOption, UserError, load, require_output
 
 
 def export(
@@ -23,19 +22,14 @@ def export(
 ) -> None:
     """Write a policy, from raw observations to the actions that env.step takes, for use without rlplug."""
     paths = out or [Path(run, "policy.onnx"), Path(run, "policy.pt2")]
-    for path in out or ():
-        if path.suffix.lower() not in (".onnx", ".pt2") or path.is_dir() or not path.parent.is_dir():
-            raise UserError(
-                f"--out {path}: should be a file that ends in .onnx or .pt2, in a folder that exists."
-            )
+    for path in paths if out or run.is_dir() else ():
+        require_output("--out", path, (".onnx", ".pt2"))
     if any(path.suffix.lower() == ".onnx" for path in paths) and not find_spec("onnxscript"):
         raise UserError(
             "ONNX needs the onnx extra. Run: pip install onnx onnxscript. Or pass --out FILE.pt2."
         )
     which: Any = checkpoint
     agent = load(run, which, plugins=files or [], trust=trust)
-    if closed := [path.parent for path in paths if not os.access(path.parent, os.W_OK)]:
-        raise UserError(f"{closed[0]} cannot be written to. Name a file elsewhere with --out.")
     from rlplug_export.program import Exported
 
     exported = Exported(agent)

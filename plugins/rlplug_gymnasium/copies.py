@@ -13,6 +13,7 @@ from rlplug_gymnasium.contract import check_observation
 from rlplug_gymnasium.maker import Maker, close, is_torchrl
 
 MASK = "action_mask"
+USUAL_INFO = GymnasiumSettings(id="").log_info
 Outcome = tuple[Step, Array, dict[int, dict[str, float]]]
 """A step, its rewards before any wrapper changed them, and the numbers to log for each episode it ended."""
 
@@ -66,7 +67,7 @@ def logged_values(settings: GymnasiumSettings, info: Mapping[str, Any]) -> dict[
         try:
             values[key] = float(np.asarray(info[key]).item())
         except (KeyError, TypeError, ValueError):
-            if key not in GymnasiumSettings(id="").log_info:
+            if key not in USUAL_INFO:
                 warnings.warn(f"env.log_info: an episode ended with no number in info[{key!r}]", stacklevel=1)
     return values
 

@@ -19,7 +19,7 @@ class GymnasiumSource(EnvironmentSource):
     """Holds the registration itself, so that one made in a script reaches the workers."""
 
     def __init__(self, settings: GymnasiumSettings, function: Callable[..., Any] | None = None) -> None:
-        super().__init__(settings, function)
+        super().__init__(settings)
         self.maker = Maker(settings, function)
 
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:

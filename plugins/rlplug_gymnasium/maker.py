@@ -68,7 +68,9 @@ class Maker:
 
     def _wrap(self, env: Any) -> gymnasium.Env[Any, Any]:
         env = Checked(env, self.settings.id)
-        if limit := self.settings.max_episode_steps or getattr(self.origin, "max_episode_steps", None):
+        is_replaced = "max_episode_steps" in self.settings.kwargs  # which `gymnasium.make` has applied
+        usual = None if is_replaced else getattr(self.origin, "max_episode_steps", None)
+        if limit := self.settings.max_episode_steps or usual:
             env = gymnasium.wrappers.TimeLimit(env, limit)
         for registered in getattr(self.origin, "additional_wrappers", ()):
             env = load_env_creator(registered.entry_point)(env=env, **registered.kwargs)

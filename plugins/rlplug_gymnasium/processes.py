@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import random
+import sys
 import traceback
 from contextlib import closing, suppress
 from typing import Any
@@ -128,12 +129,16 @@ def _serve(pipe: Any, pickled_maker: bytes) -> None:
 
 def _answer(copies: Batch, method: str, argument: Any) -> Any:
     """This process has global generators of its own to seed, save and restore."""
+    torch = sys.modules.get("torch")
     if method == "save":
-        return copies.save(), random.getstate(), np.random.get_state()
+        drawn = [torch.get_rng_state().numpy()] if torch else []
+        return copies.save(), random.getstate(), np.random.get_state(), *drawn
     if method == "load":
         is_restored = copies.load(argument[0])
         random.setstate(argument[1])
         np.random.set_state(argument[2])
+        if torch and argument[3:]:
+            torch.set_rng_state(torch.from_numpy(argument[3]))
         return is_restored
     if method == "reset" and argument is not None:
         seed_globally(argument)

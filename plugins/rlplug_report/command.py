@@ -1,13 +1,13 @@
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rlplug import UserError, suggest
+from rlplug import UserError, require_output, suggest
 from rlplug_report.comparison import Comparison
 from rlplug_report.runs import Run, find_runs
 from rlplug_report.tables import spreadsheet, summaries
@@ -36,19 +36,23 @@ def command(
 
 
 def report(
-    folders: list[Path], out: Sequence[Path] = (), metric: str | None = None, page: Path | None = None
+    folders: list[Path],
+    out: Sequence[Path] = (),
+    metric: str | None = None,
+    page: Path | None = None,
+    varied: Collection[str] = (),
 ) -> None:
-    """Prints the tables and writes `out`. `page` needs no extra, and replaces only an earlier report."""
+    """Prints the tables and writes `out`. `page` needs no extra, and replaces only an earlier report.
+
+    The keys in `varied` make groups even if they are of a kind that is passed over.
+    """
     for path in out:
-        if path.suffix.lower() not in KINDS or path.is_dir() or not path.parent.is_dir():
-            raise UserError(
-                f"--out {path}: should be a file that ends in {', '.join(KINDS)}, in a folder that exists."
-            )
+        require_output("--out", path, KINDS)
         if path.name.lower() == "metrics.csv":
             raise UserError(f"--out {path}: that name is for a run's own metrics.")
         if path.suffix.lower() != ".csv" and not find_spec("matplotlib"):
             raise UserError(NEEDS_EXTRA)
-    comparison = Comparison(_read(find_runs(folders), metric := metric and metric.lower()), metric)
+    comparison = Comparison(_read(find_runs(folders), metric), metric, varied)
     print("\n\n".join(map(str, summaries(comparison))))
     for cell, count, text in comparison.findings:
         line = f"{cell.task}, {cell.group} ({count} of {len(cell.runs)} runs). {text}"
@@ -83,7 +87,7 @@ def _read(folders: list[Path], metric: str | None) -> list[Run]:
     for fault in faults:
         print(f"warning: left out: {fault}", file=sys.stderr)
     columns = {name for run in runs for name in run.columns}
-    if metric and columns and metric not in columns:
+    if metric and columns and metric.lower() not in map(str.lower, columns):
         raise UserError(f"--metric {metric}: no run has logged it. {suggest(metric, columns, listed=40)}")
     return runs
 

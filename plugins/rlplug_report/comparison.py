@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.resources import files
@@ -17,6 +17,7 @@ from rlplug_report.statistics import Estimate, estimate
 Key = TypeVar("Key", bound=Hashable)
 
 # These change where a run is, how long it is or how it is watched, and not what it learns.
+# `run.horizon` is among them because it follows `run.steps`.
 PASSED_OVER = re.compile(
     r"env\.(id|name|groups|subprocess|log_info)|evaluation\..*|buffer\.(storage|folder|saved)"
     r"|trainer\.(accelerator|strategy|callbacks|logger).*"
@@ -67,10 +68,14 @@ class Cell:
 
 
 class Comparison:
-    def __init__(self, runs: list[Run], metric: str | None) -> None:
+    def __init__(self, runs: list[Run], metric: str | None, varied: Collection[str] = ()) -> None:
         self.runs, self.metric, self.tasks = runs, metric, split(runs, lambda run: run.task)
         keys = list(dict.fromkeys(["algorithm.name", *(key for run in runs for key in run.settings)]))
-        self.differences = [key for key in differing(runs, keys) if not PASSED_OVER.fullmatch(key)]
+        self.differences = [
+            key
+            for key in differing(runs, keys)
+            if (key in varied and key != "env.id") or not PASSED_OVER.fullmatch(key)
+        ]
         # A key makes groups only if it parts runs that are otherwise alike. One that is tuned for each
         # task, or that comes with another algorithm, does not.
         self.keys, alike = list[str](), list(self.tasks.values())

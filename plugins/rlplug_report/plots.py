@@ -11,9 +11,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from rlplug_report.comparison import Cell, Comparison
-from rlplug_report.runs import POINTS
 from rlplug_report.statistics import band
 
+POINTS = 60
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333"]
 DASHES = ["-", "--", ":", "-."]

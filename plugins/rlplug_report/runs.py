@@ -11,8 +11,6 @@ import numpy as np
 from rlplug import RunRecord, UserError
 from rlplug_report.statistics import Floats
 
-POINTS = 60
-
 
 class Run:
     """Without a `metric`, its curve is the training return and its score the final evaluation."""
@@ -26,6 +24,8 @@ class Run:
         rows, self.findings = record.metrics, record.findings()
         self.columns = {name for row in rows for name in row}
         self.steps, self.seconds = (rows[-1].get(key, 0) if rows else 0 for key in ("steps", "seconds"))
+        spellings = [name for name in sorted(self.columns) if name.lower() == (metric or "").lower()]
+        metric = spellings[0] if spellings and metric not in spellings else metric
         self.metric = metric or ("episode_return" if "episode_return" in self.columns else "eval_return")
         shown = [row for row in rows if np.isfinite(row.get(self.metric, np.nan))]
         self.values = np.array([row[self.metric] for row in shown])

@@ -5,6 +5,7 @@ import io
 from statistics import median
 from typing import Any, NamedTuple
 
+from rlplug import as_text
 from rlplug_report.comparison import Comparison, differing, show
 from rlplug_report.statistics import Estimate
 
@@ -154,8 +155,7 @@ def spreadsheet(comparison: Comparison) -> bytes:
     """A row for each run."""
 
     def inert(cell: Any) -> Any:
-        is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{cell}" if is_formula else cell
+        return as_text(cell) if isinstance(cell, str) else cell
 
     text = io.StringIO()
     writer = csv.writer(text)

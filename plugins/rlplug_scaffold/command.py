@@ -50,7 +50,7 @@ def new(
     words = {
         "new-name": name,
         "rlplug_new_name": module,
-        "NewName": name.title().replace("-", ""),
+        "NewName": f"{name}-{kind}".title().replace("-", ""),
         "check_new_kind": f"check_{Kind.environment if kind is Kind.game else kind}",
         "new_kind": kind,
     }

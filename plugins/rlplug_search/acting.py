@@ -69,18 +69,16 @@ class ActingLearner(Learner):
             "agent": self.agent_state(),
             "actions": self._actions,
             "observation": {key: torch.tensor(array) for key, array in self.observation.items()},
-            "tally": self.env.tally.state_dict(),
-            "pickle": self.env.save_simulators(),
+            **self.env.save_episodes(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         self.load_agent_state(state["agent"])
         self._actions = state["actions"]
-        if state["pickle"] is None or not self.env.load_simulators(state["pickle"]):
+        if not self.env.load_episodes(state):
             self.restart_episodes()
             return ["The episodes under way start anew."]
         self.observation = {key: tensor.numpy() for key, tensor in state["observation"].items()}
-        self.env.tally.load_state_dict(state["tally"])
         return []
 
     def close(self) -> None:

@@ -82,7 +82,8 @@ class DiscretePlannerSettings(PlannerSettings):
     """Continuous actions are tried on a grid with this many values in each dimension."""
 
     def may_change(self, key: str) -> bool:
-        return key != "model"
+        # A counted model keeps the actions that its base policy took.
+        return key != "model" and (key != "base_policy" or self.model == "true")
 
 
 class RolloutSettings(DiscretePlannerSettings):

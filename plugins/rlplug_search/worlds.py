@@ -41,6 +41,14 @@ class World:
         """The row of an array of actions."""
         return move
 
+    def moves(self, out: Array) -> int:
+        moves = self._legal()
+        out[: len(moves)] = moves
+        return len(moves)
+
+    def _legal(self) -> Any:
+        raise NotImplementedError
+
 
 class CompiledWorld(World):
     is_game = True
@@ -81,11 +89,6 @@ class GameWorld(World):
         if (result := game.result(self.state)) is not None or not self.left:
             return float(result or 0), -1, 0
         return 0.0, checked_player(game, self.state), game.outcome(self.state)
-
-    def moves(self, out: Array) -> int:
-        moves = self._legal()
-        out[: len(moves)] = moves
-        return len(moves)
 
     def pick(self, _: Array) -> int:
         if self.base is None:
@@ -140,11 +143,6 @@ class SimulatedWorld(World):
         self.observation, reward, has_ended, self.mask = self.simulator.step(self._raw_actions[move])
         outcome = fingerprint((self.observation, has_ended, self.mask)) if self._is_in_tree else 0
         return reward, -has_ended, outcome
-
-    def moves(self, out: Array) -> int:
-        moves = self._legal()
-        out[: len(moves)] = moves
-        return len(moves)
 
     def pick(self, _: Array) -> int:
         self._is_in_tree = False

@@ -65,6 +65,8 @@ class SweepSettings(Settings):
     def _is_one_kind(self) -> Self:
         if self.search and (self.grid or self.variants):
             raise ValueError("has a search, or a grid and variants, and not both")
+        if self.search and self.metric:
+            raise ValueError("has a metric, and a search goes by the evaluated return. Use a grid")
         if "run.seed" in (
             *self.grid,
             *self.search,

@@ -9,7 +9,7 @@ import typer
 from rlplug import PluginOption, SetOption, TrainingError, UserError, parse_assignment, read_recipe
 from rlplug_report.command import report
 from rlplug_sweep import MOST_RUNS, SweepSettings, dotted
-from rlplug_sweep.grids import folder_name, run_grid
+from rlplug_sweep.grids import folder_name, of_runs, run_grid
 from rlplug_sweep.pool import Pool
 from rlplug_sweep.sweeper import Sweeper
 
@@ -42,7 +42,7 @@ def sweep(
         overrides |= {f"sweep.{name}": dict(_values(name, text) for text in texts)} if texts else {}
     tables = read_recipe(recipe, overrides, plugins=files or [])
     settings = _without(tables["sweep"], set(dotted(overrides)))
-    base = {name: it for name, it in tables.items() if isinstance(it, dict)}
+    base = of_runs(tables)
     checksum = hashlib.sha256(
         json.dumps([dotted(base), settings.search], default=str, sort_keys=True).encode()
     )
@@ -58,7 +58,8 @@ def sweep(
         run_grid(sweeper, base, settings)
         if begun := [job.folder for job in sweeper.outcomes if (job.folder / "recipe.toml").exists()]:
             print()
-            report(begun, metric=settings.metric, page=folder / "report.html")
+            varied = {*settings.grid, *(key for variant in settings.variants.values() for key in variant)}
+            report(begun, metric=settings.metric, page=folder / "report.html", varied=varied)
     if failed := [job.name for job, outcome in sweeper.outcomes.items() if outcome == "failed"]:
         raise TrainingError(f"{len(failed)} of {sweeper.total} runs failed: {', '.join(failed[:10])}")
 

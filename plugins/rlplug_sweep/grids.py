@@ -23,9 +23,13 @@ def seeds_of(settings: SweepSettings, base: dict[str, Any]) -> list[int]:
     return list(range(first, first + settings.seeds))
 
 
-def changed(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    tables = read_recipe(base, changes)
+def of_runs(tables: dict[str, Any]) -> dict[str, Any]:
+    """Without the tables of commands."""
     return {name: table for name, table in tables.items() if isinstance(table, dict)}
+
+
+def changed(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return of_runs(read_recipe(base, changes))
 
 
 def jobs_of(sweeper: Sweeper, name: str, tables: dict[str, Any], seeds: list[int]) -> list[Job]:

@@ -46,6 +46,8 @@ from .options import PluginOption as PluginOption
 from .options import RunArgument as RunArgument
 from .options import SetOption as SetOption
 from .options import TrustOption as TrustOption
+from .output import as_text as as_text
+from .output import require_output as require_output
 from .plugin import API_VERSION as API_VERSION
 from .plugin import AdvisorPlugin as AdvisorPlugin
 from .plugin import AlgorithmPlugin as AlgorithmPlugin

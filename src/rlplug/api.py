@@ -156,8 +156,9 @@ def load(
     trust: bool = False,
 ) -> "Agent":
     """The agent of a run folder: by default the best, or the latest if none has been evaluated yet."""
+    asked = read_draft({}, plugins=plugins, env=env)
     with quiet_libraries():
-        return _open(run, checkpoint, overrides or {}, env, plugins, trust).agent
+        return open_run(Path(run), checkpoint, asked, trust, {"overrides": overrides or {}}).agent
 
 
 def evaluate(
@@ -176,27 +177,31 @@ def evaluate(
 
     With `on_frame` the episodes come one after another, and it gets each RGB image and the frame rate.
     """
-    options = {"evaluation.episodes": episodes, "run.seed": seed}
-    changes = {**(overrides or {}), **{key: value for key, value in options.items() if value is not None}}
+    asked = read_draft({}, plugins=plugins, env=env)
+    changes = {
+        "overrides": overrides or {},
+        "argument": given({"evaluation.episodes": episodes, "run.seed": seed}),
+    }
     with quiet_libraries():
-        saved = _open(run, checkpoint, changes, env, plugins, trust)
+        saved = open_run(Path(run), checkpoint, asked, trust, changes)
         return saved.evaluate(on_frame).to_json() | {"steps": saved.steps}
 
 
-def _open(
-    run: Folder,
-    checkpoint: Checkpoint,
-    overrides: Mapping[str, Any],
-    env: Callable[..., Any] | None,
-    plugins: Iterable[PluginSource],
-    trust: bool,
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def open_run(
+    folder: Path, checkpoint: str | None, asked: Draft, trust: bool, changes: Mapping[str, Mapping[str, Any]]
 ) -> "SavedRun":
-    run_folder.find_checkpoint(Path(run), checkpoint)  # fails before torch is imported
+    """`changes` has the overrides from each origin."""
+    run_folder.find_checkpoint(folder, checkpoint)  # fails before torch is imported
     from rlplug.saved import SavedRun
 
-    saved = SavedRun(Path(run), checkpoint, read_draft({}, plugins=plugins, env=env), trust)
-    if overrides:
-        saved.change(overrides, "overrides")
+    saved = SavedRun(folder, checkpoint, asked, trust)
+    for origin, overrides in changes.items():
+        if overrides:
+            saved.change(overrides, origin)
     return saved
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from rlplug import listings
-from rlplug.api import check_draft, resume_folder, run_draft
+from rlplug.api import check_draft, given, open_run, resume_folder, run_draft
 from rlplug.console import notice, quiet_libraries, reserve_stdout
 from rlplug.errors import Stopped, TrainingError, UserError
 from rlplug.options import CheckpointOption, PluginOption, RunArgument, SetOption, TrustOption
@@ -21,7 +21,6 @@ from rlplug.recipe.files import Draft, parse_assignment
 from rlplug.recipe.schema import recipe_schema
 from rlplug.recipe.validation import RecipeSource, read_draft
 from rlplug.registry import Entry, installed
-from rlplug.run_folder import find_checkpoint
 from rlplug.video import recording
 
 app = typer.Typer(
@@ -90,15 +89,11 @@ def evaluate(
 ) -> None:
     """Score a saved agent."""
     output = reserve_stdout() if as_json else sys.stdout
-    find_checkpoint(run, checkpoint)  # fails before torch is imported
-    options = {"evaluation.episodes": episodes or (1 if video else None), "run.seed": seed}
-    options |= {"evaluation.env.opponent": opponent}  # type: ignore[dict-item]
+    episodes = episodes or (1 if video else None)
+    options = given({"evaluation.episodes": episodes, "run.seed": seed, "evaluation.env.opponent": opponent})
+    changes = {"--set": dict(map(parse_assignment, assignments or [])), "option": options}
     with quiet_libraries(), recording(video) if video else nullcontext() as on_frame:
-        from rlplug.saved import SavedRun
-
-        saved = SavedRun(run, checkpoint, _draft({}, None, files), trust)
-        saved.change(dict(map(parse_assignment, assignments or [])), "--set")
-        saved.change({key: value for key, value in options.items() if value is not None}, "option")
+        saved = open_run(run, checkpoint, _draft({}, None, files), trust, changes)
         score = saved.evaluate(on_frame)
     text = f"Evaluated return of the agent from step {saved.steps:,}: {score}"
     print(json.dumps(score.to_json() | {"steps": saved.steps}) if as_json else text, file=output, flush=True)

@@ -83,6 +83,17 @@ class VectorEnv(EnvBase):
         """False if they would not go on exactly as the saved ones. They are then restarted."""
         return False
 
+    def save_episodes(self) -> dict[str, Any]:
+        """The episodes under way, for a learner's state."""
+        return {"pickle": self.save_simulators(), "tally": self.tally.state_dict()}
+
+    def load_episodes(self, state: dict[str, Any]) -> bool:
+        """False if they could not be restored, and must be restarted."""
+        if state["pickle"] is None or not self.load_simulators(state["pickle"]):
+            return False
+        self.tally.load_state_dict(state["tally"])
+        return True
+
     def fork(self, index: int) -> Simulator:
         """One copy as it is now, for an agent that plans."""
         raise UserError("its state cannot be copied, so no agent can plan in it", "env.id")
@@ -131,12 +142,12 @@ class VectorEnv(EnvBase):
 class EnvironmentSource(ABC):
     """Makes the environments that one `[env]` table describes. It is pickled to reach the workers.
 
-    Its constructor and `make` raise `UserError` for a table that describes nothing they can build.
+    Its constructor and `make` raise `UserError` for a table that describes nothing they can build. The
+    constructor also gets the function that makes the environment, if `rlplug.run` was given one.
     """
 
-    def __init__(self, settings: Any, function: Callable[..., Any] | None = None) -> None:
-        """`function` is given only when the caller of `rlplug.run` passed one that makes the environment."""
-        self.settings, self.function = settings, function
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
 
     @abstractmethod
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:

@@ -30,6 +30,11 @@ class Setup:
         return self.recipe.algorithm.settings
 
     @property
+    def segment_size(self) -> int:
+        """For a gradient algorithm: the steps in one learner's segment, over all its environments."""
+        return int(self.recipe.env.settings.num_envs * self.settings.segment_steps)
+
+    @property
     def cores(self) -> int:
         """One learner's share of this machine."""
         recipe = self.recipe

@@ -1,6 +1,5 @@
 """Writes the frames of an evaluation to a file."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -8,6 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from rlplug.errors import UserError
+from rlplug.output import require_output
 
 # Players want even sides and 4:2:0 colour. A GIF gets a palette for each frame, so that it can be streamed.
 FORMATS: dict[str, dict[str, Any]] = {
@@ -24,12 +24,7 @@ FORMATS: dict[str, dict[str, Any]] = {
 @contextmanager
 def recording(path: Path) -> Iterator[Callable[[Any, float], None]]:
     """Gives an `on_frame`. The file appears only when it is whole."""
-    if path.suffix.lower() not in FORMATS or path.is_dir() or not path.parent.is_dir():
-        raise UserError(
-            f"--video {path}: should be a file that ends in .mp4 or .gif, in a folder that exists."
-        )
-    if not os.access(path.parent, os.W_OK):
-        raise UserError(f"--video {path}: its folder cannot be written to.")
+    require_output("--video", path, list(FORMATS))
     try:
         from imageio_ffmpeg import write_frames
     except ModuleNotFoundError:

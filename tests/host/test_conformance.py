@@ -185,3 +185,9 @@ def test_a_plugin_for_another_api_version_is_explained(shell):
         "written for version 2 of the plugin API, and this rlplug has version 1. Upgrade rlplug."
         in shell("plugins").stdout
     )
+
+
+def test_an_algorithm_that_no_tiny_task_fits_does_not_pass_untried():
+    plugin = replace(installed().find("algorithm", "a2c").plugin, name="joint", actions=("multi-discrete",))
+    with pytest.raises(testing.NonConforming, match="no actions that the tiny tasks have"):
+        testing.check_algorithm(plugin)

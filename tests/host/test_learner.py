@@ -155,3 +155,9 @@ def test_gradients_are_clipped_to_the_norm(make_learner):
     )
     before = learner.updates[0].weights.clone()
     assert (weights_after(learner, 1) - before).norm().item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_a_large_root_is_right_for_zeros_and_subnormal_numbers():
+    numbers = torch.cat([torch.logspace(-44, 38, 2**17), torch.tensor([0, torch.inf])])
+    traced = derive(lambda inputs: [inputs[0].sqrt(), inputs[0].clone().sqrt_()], [numbers], "trace")
+    torch.testing.assert_close(list(traced([numbers])), [numbers.sqrt()] * 2, rtol=3e-7, atol=0)

@@ -165,6 +165,10 @@ def test_the_window_keeps_the_latest_turns_them_whole_and_is_saved(monkeypatch):
     assert (batch == again).all() and set(batch["value"].tolist()) == set(range(11, 18))
     assert torch.equal(batch["planes"][:, :9], batch["policy"])
     assert set(batch["policy"].argmax(1).tolist()) == {1, 3, 5, 7}
+    anew = window.Window(7, *TIC_TAC_TOE.permutations())
+    anew.load_state_dict({key: it for key, it in kept.state_dict().items() if key != "name"})
+    names = [list(it.state_dict()["blocks"][0]) for it in (kept, restored, anew)]
+    assert names[0] == names[1] != names[2]  # or a checkpoint would take another window's block for its own
 
 
 def test_the_resignation_threshold_keeps_false_positives_rare():

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, MultiBinary
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -443,3 +443,24 @@ def test_an_environments_own_table_is_checked(register, kwargs, expected):
     assert trained("value-iteration", register(Tabled, outcomes=[(1.0, 1, 5, True)]))[0].tolist() == [5, 0]
     with pytest.raises(rlplug.UserError, match=expected):
         learner_of("value-iteration", register(Tabled, **kwargs))
+
+
+def test_a_sampled_action_is_one_that_the_table_allows():
+    agent = rlplug.run(
+        "q-learning", {"env.id": "mdp/gambler", "algorithm.epsilon_end": 1, "run.steps": 1000}, quiet=True
+    ).agent
+    assert len({agent.act(1, deterministic=False) for _ in range(50)}) == 1
+
+
+def test_policy_iteration_that_starts_from_its_own_result_needs_one_round():
+    first = rlplug.run("policy-iteration", quiet=True)
+    again = rlplug.run("policy-iteration", {"run.init_from": str(first.path)}, quiet=True)
+    assert (first.summary["steps"] > 1, again.summary["steps"]) == (True, 1)
+
+
+def test_too_many_states_for_a_table_can_still_have_features(register):
+    env = register(observation_space=MultiBinary(30), action_space=Discrete(2), target=1)
+    with closing(learner_of("sarsa", env, features="numpy:asarray")) as learner:
+        assert learner.agent_state()["values"].shape == (30, 2)
+    with pytest.raises(rlplug.UserError, match="up to 16,777,216 states"):
+        learner_of("sarsa", env, features="table")

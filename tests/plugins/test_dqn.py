@@ -387,3 +387,31 @@ def test_what_cannot_work_is_refused(make_setup, changes, expected):
 @pytest.mark.parametrize("name", ["dqn", "async-q"])
 def test_the_recipes_solve_cartpole(name):
     assert rlplug.run(name, quiet=True).summary["eval_return_mean"] >= 400
+
+
+def test_the_probe_leaves_out_forbidden_actions_and_loads_without_its_masks(make_learner):
+    learner = make_learner(
+        algorithm={"name": "dqn", "segment_steps": 1}, env__id="Taxi-v4", network__hidden=[]
+    )
+    learner.advance(0, 130)
+    algorithm, state = learner.algorithm, learner.state_dict()
+    layer = algorithm.loss.value_network[-1].advantage[0]
+    layer.weight.data.zero_()
+    layer.bias.data.copy_(torch.eye(6)[5])  # dropping off, which is seldom allowed
+    assert algorithm.probe.mean_value(algorithm.policy) < 0.2
+    del state["algorithm"]["probe.action_mask"]
+    learner.load_state_dict(state)
+    assert algorithm.probe.mean_value(algorithm.policy) == 1
+
+
+def test_target_copies_go_on_when_the_servers_clock_has_been_set_back(make_learner):
+    learner = make_learner(algorithm={"name": "dqn", "target_period": 10, "steps_per_update": 1})
+    learner.attach(lambda *_: None).updates.fill_(100)
+    learner.algorithm.target_copies.fill_(40)
+    learner.advance(0, 1)
+    assert learner.algorithm.target_copies == 10
+
+
+def test_a_segment_that_cannot_fit_is_refused_without_replay_too():
+    with pytest.raises(rlplug.UserError, match="segment_steps"):
+        rlplug.check("async-q", {"algorithm.segment_steps": 10**11})

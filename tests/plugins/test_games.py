@@ -16,6 +16,7 @@ from rlplug.kit import generator
 from rlplug_search import GameSettings, game_plugin
 from rlplug_search.games import boards, go
 from rlplug_search.games.open_spiel import OpenSpielGame
+from rlplug_search.games.opponents import make_opponent
 from rlplug_search.games.scores import describe_match, wilson
 from rlplug_search.settings import GoSettings
 from tiny_games import Nim
@@ -215,3 +216,16 @@ def test_the_kit_names_a_games_fault(game, fault):
     testing.check_environment(game_plugin("mine", "", Nim))
     with pytest.raises(testing.NonConforming, match=fault):
         testing.check_environment(game_plugin("mine", "", game))
+
+
+def test_a_recurrent_opponent_plays_as_it_would_through_a_whole_game(train):
+    run = train(env__id="connect-four", network__lstm=8, run__steps=40, evaluation__deterministic=True)
+    game = boards.ConnectFour(PLAIN)
+    opponent, position = make_opponent(str(run.path), game), game.new(0)
+    while position.moves:
+        own = run.agent.act_batch(game.arrays([position]), np.array([not position.history]), True)
+        assert opponent.choose([position]) == own.tolist()
+        later = game.arrays([position]), np.array([False])
+        assert opponent.agent.value_batch(*later) == run.agent.value_batch(*later)
+        position = position.play(own[0])
+        position = position.play(position.moves[-1]) if position.moves else position

@@ -350,3 +350,9 @@ def test_a_notebook_trains_its_own_environment_on_workers_again_and_again():
     text = "".join(message["content"].get("text", "") for message in printed)
     assert "Evaluated return: 4.00" in text
     assert "acted True" in text
+
+
+@pytest.mark.parametrize("limit", [50, 300])
+def test_a_time_limit_among_the_kwargs_replaces_the_registered_one(train, limit):
+    trained = train(env__id="MountainCar-v0", env__kwargs={"max_episode_steps": limit}, run__steps=40)
+    assert trained.summary["eval_lengths"] == [limit] * 2

@@ -162,3 +162,14 @@ def test_each_finding_fires_on_a_run_that_is_broken_in_that_way(finding, capsys)
     run = rlplug.run(tables, {"evaluation": {"episodes": 1, "period": 0}} | changes, env=env)
     assert finding in [text.partition(":")[0] for text in run.findings()]
     assert f"{finding}: " in capsys.readouterr().out
+
+
+def test_what_a_sweep_varies_makes_groups_and_a_metric_keeps_its_capitals(capsys):
+    folders = [fake(name, 0, evaluation__max_steps=score) for name, score in (("a", 111), ("b", 222))]
+    for folder, score in zip(folders, (333, 444), strict=True):
+        (folder / "metrics.csv").write_text(f"steps,seconds,info_Distance\n100,1,{score}\n")
+    report(folders, metric="info_distance", varied=["evaluation.max_steps"])
+    rows = capsys.readouterr().out.splitlines()
+    assert [sum(a in row and b in row for row in rows) > 0 for a, b in (("111", "333"), ("222", "444"))] == [
+        True
+    ] * 2

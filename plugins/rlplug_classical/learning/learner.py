@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import psutil
 from numba.core.event import Listener, install_listener
 
-from rlplug import Array, Arrays, Learner, Report, Setup, TrainingError, UserError, VectorEnv
+from rlplug import Array, Arrays, Learner, Report, Setup, TrainingError, UserError, VectorEnv, usable_memory
 from rlplug.kit import generator
-from rlplug_classical.agent import Classical, LinearAgent, tensors
+from rlplug_classical.agent import LinearAgent
+from rlplug_classical.algorithm import Classical, tensors
 from rlplug_classical.drawing import Model
 from rlplug_classical.features import Matrix, States, make_features
 from rlplug_classical.learning import loop
@@ -134,6 +134,8 @@ class Experience(Classical, Learner):
         return tensors(state)
 
     def load_agent_state(self, state: dict[str, Any]) -> None:
+        if self.rule.fit == names.LEAST_SQUARES:
+            raise UserError("least squares solves for its weights, and starts from none", "run.init_from")
         if state["values"].shape != self.memory.weights.shape:
             raise UserError(
                 "has state values where action values are needed, or the reverse", "run.init_from"
@@ -152,16 +154,13 @@ class Experience(Classical, Learner):
             "memory": tensors({key: it for key, it in arrays.items() if key not in FROM_THE_RECIPE})
         }
         if not self.draws and counters[names.AGE] >= 0:
-            state |= {"pickle": self.env.save_simulators(), "tally": self.env.tally.state_dict()}
+            state |= self.env.save_episodes()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         for key, saved in state["memory"].items():
             getattr(self.memory, key)[: len(saved)] = saved.numpy()
-        if "pickle" not in state:
-            return []
-        if state["pickle"] is not None and self.env.load_simulators(state["pickle"]):
-            self.env.tally.load_state_dict(state["tally"])
+        if "pickle" not in state or self.env.load_episodes(state):
             return []
         self.restart_episodes()
         return ["The episode under way starts anew: the simulator's state cannot be saved, or needs --trust."]
@@ -227,7 +226,7 @@ class Experience(Classical, Learner):
             raise UserError(
                 f"takes up to {MOST_EQUATIONS:,} features, and there are {size:,}", "algorithm.fit"
             )
-        if 16 * (width * (length + 2 * stored) + 2 * size * actions) > psutil.virtual_memory().total:
+        if 16 * (width * (length + 2 * stored) + 2 * size * actions) > usable_memory():
             raise UserError(
                 "with longest_episode and replay_capacity, these do not fit in memory", "algorithm.features"
             )

@@ -37,19 +37,18 @@ def _enter(memory: Memory, slot: int, seen: Seen) -> None:
 
 
 @kernel
-def begin(memory: Memory, rule: Rule, seen: Seen) -> int:
-    """Starts an episode, and gives its first action."""
+def begin(memory: Memory, rule: Rule, seen: Seen) -> None:
+    """Starts an episode, and chooses its first action."""
     memory.counters[TIME] = memory.counters[AGE] = 0
     memory.numbers[SCORE] = 0.0
     updates.fade_traces(memory, 0.0)
     _enter(memory, 0, seen)
     choose(memory, rule, 0, rule.exploring_starts)
-    return memory.actions[0]
 
 
 @kernel
-def step(memory: Memory, rule: Rule, reward: float, terminated: bool, has_ended: bool, seen: Seen) -> int:
-    """Learns from what the last action led to, and gives the next. After an end, `begin` must follow."""
+def step(memory: Memory, rule: Rule, reward: float, terminated: bool, has_ended: bool, seen: Seen) -> None:
+    """Learns from what the last action led to, and chooses the next. After an end, `begin` must follow."""
     time, length = memory.counters[TIME] + 1, len(memory.rewards)
     old, slot, later = (time - 1) % length, time % length, 0.0 if terminated else rule.gamma
     memory.counters[TIME], memory.rewards[old] = time, reward
@@ -72,7 +71,6 @@ def step(memory: Memory, rule: Rule, reward: float, terminated: bool, has_ended:
         _enter(memory, 0, seen)
     if chooses_last and not has_ended:
         choose(memory, rule, slot, False)
-    return memory.actions[slot]
 
 
 @kernel

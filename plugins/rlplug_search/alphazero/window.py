@@ -1,6 +1,7 @@
 """The latest positions, in a TorchRL storage."""
 
 from typing import Any
+from uuid import uuid4
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -14,6 +15,8 @@ BLOCK = 16_384  # positions in one file of a checkpoint
 class Window:
     def __init__(self, capacity: int, plane_sources: Array, move_sources: Array) -> None:
         self.capacity, self.added = capacity, 0
+        self._name = uuid4().hex
+        """In its blocks' names, since a window that starts anew in the same run counts from 0 again."""
         self._storage: Any = None
         self._planes, self._moves = torch.from_numpy(plane_sources), torch.from_numpy(move_sources)
 
@@ -44,9 +47,13 @@ class Window:
                     place = part_first % self.capacity
                     rows = column[place : place + part_end - part_first]
                     blocks.append(
-                        {"key": key, "first": part_first, f"block:{key} {part_first} {part_end}": rows}
+                        {
+                            "key": key,
+                            "first": part_first,
+                            f"block:{self._name} {key} {part_first} {part_end}": rows,
+                        }
                     )
-        return {"added": self.added, "blocks": blocks}
+        return {"added": self.added, "name": self._name, "blocks": blocks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         parts: dict[int, dict[str, Any]] = {}
@@ -54,7 +61,7 @@ class Window:
             parts.setdefault(first, {})[key] = rows
         for first, columns in parts.items():
             self._put(first, TensorDict(columns, [len(columns["value"])]))
-        self.added = state["added"]
+        self.added, self._name = state["added"], state.get("name", self._name)
 
     def _put(self, first: int, positions: TensorDictBase) -> None:
         if self._storage is None:  # `LazyTensorStorage` would print a line of its own

@@ -18,8 +18,8 @@ except ModuleNotFoundError:
 class OpenSpielGame(Game):
     def __init__(self, settings: Any) -> None:
         super().__init__(settings)
-        self.name = re.sub(r"(?i)^open_?spiel/", "", settings.id).replace(" ", "")
-        title, bracket, parameters = self.name.partition("(")
+        name = re.sub(r"(?i)^open_?spiel/", "", settings.id).replace(" ", "")
+        title, bracket, parameters = name.partition("(")
         title = title.lower().replace("-", "_")
         if title not in pyspiel.registered_names():
             raise UserError(f"OpenSpiel has no game {title!r}. {suggest(title, pyspiel.registered_names())}")

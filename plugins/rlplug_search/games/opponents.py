@@ -6,11 +6,12 @@ import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from rlplug import Agent, TrainingError, UserError, load
+from rlplug import Agent, RunRecord, TrainingError, UserError, load
 from rlplug_search.agent import SearchAgent
 from rlplug_search.games.boards import Go
 from rlplug_search.games.game import Game, Position
@@ -41,6 +42,22 @@ class AgentOpponent(Opponent):
             return [thought.choose(agent.deterministic) for thought in agent.think(positions)]
         first = np.ones(len(positions), bool)
         return agent.act_batch(positions[0].game.arrays(positions), first, agent.deterministic).tolist()
+
+
+class RecurrentOpponent(AgentOpponent):
+    """It is shown its earlier turns of each game again, so that it can play many at once."""
+
+    def choose(self, positions: list[Position]) -> list[int]:
+        return [self._choose(position) for position in positions]
+
+    def _choose(self, position: Position) -> int:
+        game, agent = position.game, self.agent
+        line = accumulate(position.history, Position.play, initial=game.new(position.seed))
+        moves = [
+            agent.act_batch(game.arrays([seen]), np.array([turn == 0]), agent.deterministic)
+            for turn, seen in enumerate(it for it in line if it.player == position.player)
+        ]
+        return int(moves[-1][0])
 
 
 class GtpOpponent(Opponent):
@@ -110,4 +127,5 @@ def make_opponent(name: str, game: Game) -> Opponent:
     rules = type(getattr(agent, "game", None) or game), agent.spaces.fields, agent.spaces.action_space
     if rules != (type(game), game.spaces.fields, game.spaces.action_space):
         raise UserError(f"{name} plays another game, or sees it differently", "env.opponent")
-    return AgentOpponent(agent)
+    has_memory = RunRecord(folder).recipe.get("network", {}).get("lstm")
+    return (RecurrentOpponent if has_memory else AgentOpponent)(agent)

@@ -100,7 +100,7 @@ class GradientAlgorithm(nn.Module, Algorithm):
     @classmethod
     def check_resources(cls, setup: Setup) -> int | None:
         recipe = setup.recipe
-        steps = recipe.env.settings.num_envs * setup.settings.segment_steps * recipe.learners_per_node
+        steps = setup.segment_size * recipe.learners_per_node
         # Each observation before and after its step, and about as much again for the rest.
         each = 64 + 3 * sum(
             prod(it.shape) * np.dtype(it.dtype).itemsize for it in setup.spaces.fields.values()
@@ -118,5 +118,4 @@ class GradientAlgorithm(nn.Module, Algorithm):
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:
         recipe = setup.recipe
-        segment = recipe.env.settings.num_envs * setup.settings.segment_steps
-        return (recipe.run.steps or 0) // (recipe.learners * segment) if cls.traceable else 0
+        return (recipe.run.steps or 0) // (recipe.learners * setup.segment_size) if cls.traceable else 0

@@ -238,19 +238,12 @@ class _Group:
 
     def state_dict(self) -> dict[str, Any]:
         inputs = {key: it.clone() for key, it in (self.actor.inputs | self.actor.host).items()}
-        tally = self.env.tally.state_dict()
-        return {
-            "inputs": inputs,
-            "ends": list(self.ends),
-            "tally": tally,
-            "pickle": self.env.save_simulators(),
-        }
+        return {"inputs": inputs, "ends": list(self.ends)} | self.env.save_episodes()
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
-        if state["pickle"] is None or not self.env.load_simulators(state["pickle"]):
+        if not self.env.load_episodes(state):
             return False
         for key, tensor in (self.actor.inputs | self.actor.host).items():
             tensor.copy_(state["inputs"][key])
         self.ends = list(state["ends"])
-        self.env.tally.load_state_dict(state["tally"])
         return True

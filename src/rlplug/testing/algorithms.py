@@ -34,7 +34,9 @@ def check_algorithm(
             job = partial(_prepare, trial, None)
             _check_target(trial, job({}))
             return _check_tracing_and_resuming(trial, job)
-        for kind in {"discrete", "continuous"} & set(trial.plugin.actions):
+        kinds = [kind for kind in ("discrete", "continuous") if kind in trial.plugin.actions]
+        trial.require(kinds, 'takes no actions that the tiny tasks have. Name an "env.id" in its trial.')
+        for kind in kinds:
             job = partial(_prepare, trial, partial(Probes, kind == "continuous"))
             _check_learning(trial, job({}))
             _check_tracing_and_resuming(trial, job)

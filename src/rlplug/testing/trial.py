@@ -109,6 +109,8 @@ def are_equal(first: Any, second: Any, tolerance: float = 0) -> bool:
         return first.keys() == second.keys() and all(
             are_equal(first[key], second[key], tolerance) for key in first
         )
+    if isinstance(first, list | tuple):
+        return are_equal(dict(enumerate(first)), dict(enumerate(second)), tolerance)
     if isinstance(first, torch.Tensor):
         return first.shape == second.shape and torch.allclose(first, second, tolerance, tolerance)
     return bool(first == second)

@@ -24,6 +24,9 @@ class PqnSettings(GradientSettings):
     exploration_steps: PositiveInt = 50_000
     """Steps over which that chance falls."""
 
+    def may_change(self, key: str) -> bool:
+        return key != "exploration_steps" and super().may_change(key)
+
 
 class LayerNormSettings(NetworkSettings):
     hidden: list[PositiveInt] = Field(default_factory=lambda: [128, 128])

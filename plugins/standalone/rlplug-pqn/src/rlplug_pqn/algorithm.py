@@ -35,6 +35,10 @@ class Pqn(GradientAlgorithm):
         self.policy = TensorDictSequential(network, EpsilonGreedy(epsilon))
         self.loss = Regression(network)
 
+    @classmethod
+    def planned_updates(cls, setup: Setup) -> int:
+        return int(super().planned_updates(setup) * setup.settings.epochs * setup.settings.minibatches)
+
     def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         settings = self.settings
         # With the largest Q as a state's value, its lambda-return is Peng's Q(lambda).

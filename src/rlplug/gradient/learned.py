@@ -1,0 +1,113 @@
+"""The tensors that learning changes, and how they are saved, shared between workers or served."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rlplug.gradient.cuda import Mirror
+from rlplug.gradient.normalizer import Normalizer, RewardScale
+from rlplug.gradient.optimizers import OptimizerState
+from rlplug.gradient.update import Update
+from rlplug.learner import Served
+
+if TYPE_CHECKING:
+    from rlplug.gradient.algorithm import GradientAlgorithm
+
+
+class Learned:
+    """The weights, the optimisers' state and every saved buffer, such as a target network."""
+
+    def __init__(self, algorithm: "GradientAlgorithm", updates: list[Update]) -> None:
+        self.algorithm, self.updates, team = algorithm, updates, algorithm.setup.team
+        self.mirrors: list[Mirror] = []
+        """Of the buffers on a device whose originals are shared in main memory."""
+        self.server_updates: Tensor | None = None
+        # TorchRL's losses keep their settings in buffers, which a checkpoint must not put back.
+        self._scalars = {key: it.clone() for key, it in algorithm.named_buffers() if it.ndim == 0}
+        if team.average:  # unlike machines may round the same initialisation differently
+            for tensor in [update.weights for update in updates] + [it[0] for it in self._buffers()]:
+                if tensor.is_floating_point():
+                    team.average(tensor)
+
+    def refresh(self) -> None:
+        """Takes in what other workers have written."""
+        for update in self.updates:
+            update.refresh()
+        for mirror in self.mirrors:
+            mirror.pull()
+
+    def start_from(self, agent_state: dict[str, Any]) -> None:
+        loss = self.algorithm.loss
+        self.algorithm.policy.load_state_dict(agent_state)
+        for update in self.updates:
+            update.state.weights.copy_(update.weights)
+        for name, targets in loss.named_children():
+            if name.startswith("target_") and name.endswith("_params"):
+                targets.data.update_(getattr(loss, name.removeprefix("target_")).data)
+        for mirror in self.mirrors:
+            mirror.push(is_forced=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        self.refresh()
+        now = dict(self.algorithm.named_buffers())
+        return {
+            "algorithm": self.algorithm.state_dict(),
+            "constants": [key for key, first in self._scalars.items() if torch.equal(now[key], first)],
+            "optimizers": [update.state._asdict() for update in self.updates],
+            "server_updates": int(self.server_updates or 0),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        algorithm = state["algorithm"]
+        constants = {key: self._scalars[key] for key in state.get("constants", ()) if key in algorithm}
+        self.algorithm.load_state_dict(algorithm | constants)
+        for update, saved in zip(self.updates, state["optimizers"], strict=True):
+            for name, tensor in update.state._asdict().items():
+                tensor.copy_(saved[name])
+        if self.server_updates is not None:
+            self.server_updates.fill_(state.get("server_updates", 0))
+        for mirror in self.mirrors:
+            mirror.push()
+
+    def share(self, shared: list[Tensor] | None) -> list[Tensor]:
+        buffers = self._buffers()
+        if shared is None:
+            own = [tensor for update in self.updates for tensor in update.state] + [it[0] for it in buffers]
+            shared = [tensor.detach().to("cpu", copy=True).share_memory_() for tensor in own]
+        tensors, is_mirrored = iter(shared), self.algorithm.setup.team.device != "cpu"
+        for update in self.updates:
+            update.state = OptimizerState(*(next(tensors) for _ in update.state))
+            update.is_mirrored = is_mirrored
+        for aliases, tensor in zip(buffers, tensors, strict=True):
+            if is_mirrored:
+                self.mirrors.append(Mirror(aliases, tensor))
+                continue
+            for buffer in aliases:
+                buffer.data = tensor
+        self.refresh()
+        return shared
+
+    def serve(self, push: Callable[[int, Tensor, float, float], None]) -> Served:
+        for index, update in enumerate(self.updates):
+            update.push = partial(push, index)
+        averaging = [it for it in self.algorithm.modules() if isinstance(it, Normalizer | RewardScale)]
+        self.server_updates = torch.zeros((), dtype=torch.int64)
+        return Served(
+            [update.state for update in self.updates],
+            [update.objective.settings for update in self.updates],
+            [buffer for module in averaging for buffer in module.buffers()],
+            self.server_updates,
+        )
+
+    def _buffers(self) -> list[list[Tensor]]:
+        """Each saved buffer with its aliases: a TorchRL loss has its own handles on a module's tensors."""
+        state = self.algorithm.state_dict().values()
+        saved = {value.data_ptr() for value in state if isinstance(value, Tensor)}
+        aliases: dict[int, list[Tensor]] = {}
+        for buffer in self.algorithm.buffers():
+            if buffer.data_ptr() in saved:
+                aliases.setdefault(buffer.data_ptr(), []).append(buffer)
+        return list(aliases.values())
