@@ -48,6 +48,8 @@ class SacLoss(SACLoss):
             reduction="none",
             scalar_output_mode="exclude",
             use_prioritized_weights=False,
+            # Batching the two critics adds transposed copies, which only a GPU or a compiler makes up for.
+            deactivate_vmap=setup.team.device == "cpu" and setup.recipe.run.compile != "native",
         )
         self.make_value_estimator(gamma=settings.gamma)
         self.target_entropy  # noqa: B018 - made on first use, which should not be in a recording

@@ -89,13 +89,10 @@ def project(probabilities: Tensor, returns: Tensor, settings: DqnSettings) -> Te
     position = ((returns - settings.value_min) * (top / (settings.value_max - settings.value_min))).clamp(
         0, top
     )
-    below = position.long().clamp(0, top - 1)
-    upper = probabilities * (position - below)
-    return (
-        torch.zeros_like(probabilities)
-        .scatter_add_(1, below, probabilities - upper)
-        .scatter_add_(1, below + 1, upper)
-    )
+    # This keeps a NaN out of the indices, and needs no arithmetic on integers, which a tape lacks.
+    below = torch.where(position < top - 1, position, top - 1).long()
+    upper, zeros = probabilities * (position - below), torch.zeros_like(probabilities)
+    return zeros.scatter_add(1, below, probabilities - upper) + zeros.scatter_add(1, below, upper).roll(1, 1)
 
 
 def _of_action(log_probs: Tensor, action: Tensor) -> Tensor:

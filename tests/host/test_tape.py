@@ -55,6 +55,9 @@ SMOOTH = {
     "few rows": lambda x, y: (
         functional.linear(x.view(1, 105), torch.stack([y.flatten()] * 50), y.flatten()[:50]) / 9
     ),
+    "repacked products": lambda x, y: (
+        torch.cat([x.view(1, 105)] * 33) @ torch.cat([x.view(105, 1), y.view(105, 1)] * 72, 1) / 99
+    ),
     "batched products": lambda x, y: x.bmm(y.mT),
     "joins": lambda x, y: torch.stack([torch.cat([x[:1], y, x[2:]]), torch.cat([y[1:], x])], 1).roll(-1, 0),
     "losses": lambda x, y: (
@@ -131,7 +134,7 @@ def test_every_name_is_one_of_atens():
     ] == []
 
 
-@pytest.mark.parametrize("name", ["a2c", "ppo", "dqn", "sac"])
+@pytest.mark.parametrize("name", ["a2c", "ppo", "dqn", "rainbow", "sac"])
 def test_the_small_recipes_run_on_tapes_alone(name):
     with closing(prepare(read_draft(name)).setup.make_learner(rlplug.Team())) as learner:
         learner.advance(0, 1100)

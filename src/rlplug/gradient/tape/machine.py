@@ -74,15 +74,10 @@ def _tile(context, out, out_row, left, left_row, left_step, right, right_step, b
 @part
 def _product(out: int, left: int, right: int, bias: int, sizes: Array) -> None:
     """Strides are in bytes. Each row past the last whole tile is worked out as a tile of its own."""
-    rows, depth, columns, left_row, left_step, right_step = (
-        sizes[0],
-        sizes[1],
-        sizes[2],
-        sizes[3],
-        sizes[4],
-        sizes[5],
-    )
-    for column in range(0, 4 * columns, 4 * TILE_COLUMNS):
+    rows, depth, columns = sizes[0], sizes[1], sizes[2]
+    left_row, left_step, right_step, right_panel = sizes[3], sizes[4], sizes[5], sizes[6]
+    for panel in range(columns // TILE_COLUMNS):
+        column = 4 * TILE_COLUMNS * panel
         row = 0
         while row < rows:
             is_whole = int(row + TILE_ROWS <= rows)
@@ -93,7 +88,7 @@ def _product(out: int, left: int, right: int, bias: int, sizes: Array) -> None:
                 source,
                 left_row * is_whole,
                 left_step,
-                right + column,
+                right + right_panel * panel,
                 right_step,
                 bias + column,
                 depth,

@@ -110,14 +110,19 @@ class Writer:
     def _tiled(self, left: Tensor, right: Tensor, bias: Any) -> Tensor:
         (rows, depth), columns = left.shape, right.shape[1]
         padded = -(-columns // TILE_COLUMNS) * TILE_COLUMNS
-        if padded != columns or right.stride(1) != 1:
-            self.copy((packed := torch.zeros(depth, padded))[:, :columns], right)
-            right = packed
+        # Rows this far apart compete for a few of the cache's sets, so a much used operand is repacked.
+        is_crowded = right.stride(0) >= 128 and depth >= 64 and rows >= 32
+        steps = right.stride(0), TILE_COLUMNS
+        if padded != columns or right.stride(1) != 1 or is_crowded:
+            panels = torch.zeros(padded // TILE_COLUMNS, depth, TILE_COLUMNS)
+            for panel, part in zip(panels, right.split(TILE_COLUMNS, 1), strict=True):
+                self.copy(panel[:, : part.shape[1]], part)
+            right, steps = panels, (TILE_COLUMNS, depth * TILE_COLUMNS)
         if padded != columns and isinstance(bias, Tensor):
             self.copy((packed := torch.zeros(padded))[:columns], bias)
             bias = packed
         tensors = [torch.empty(rows, padded), left, right, self.plain(bias, [padded])]
-        strides = [4 * it for it in (*left.stride(), right.stride(0))]
+        strides = [4 * it for it in (*left.stride(), *steps)]
         return self.write(Code.PRODUCT, tensors, [rows, depth, padded, *strides])[:, :columns]
 
     def sum(self, tensor: Tensor, dims: Any = None) -> Tensor:
