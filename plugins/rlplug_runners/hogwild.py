@@ -31,6 +31,7 @@ class _Failure(str):
 
 class HogwildRunner(Runner):
     asynchronous = True
+    chunk_seconds = 1.0  # at each end, workers wait for the last one's segment
 
     def __init__(self, settings: HogwildSettings) -> None:
         super().__init__(settings)

@@ -189,6 +189,8 @@ class Runner(ABC):
 
     asynchronous: ClassVar[bool] = False
     """An asynchronous runner works under a Trainer with one rank, on the CPU."""
+    chunk_seconds: ClassVar[float] = 0.25
+    """How long one `advance` should take: enough to hide Lightning's overhead, and little for a signal."""
     learner: Learner
     """The learner of this process, once started. Checkpoints and evaluation read it."""
 

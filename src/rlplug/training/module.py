@@ -21,7 +21,6 @@ from rlplug.run_folder import checkpoint_path
 from rlplug.saved import pack_agent
 from rlplug.watchdog import Watchdog
 
-CHUNK_SECONDS = 0.25  # long enough to hide Lightning's overhead, short enough to answer a signal
 SLOW_CHUNK_SECONDS = 1
 
 
@@ -98,7 +97,7 @@ class Training(LightningModule):
         self.report, self.signal, self.eval_return = Report.combine(reports), max(signals), None
         self.updates += self.report.updates
         self._chunk_steps = (
-            math.ceil((steps - self.previous_steps) * CHUNK_SECONDS / (durations[0] + 1e-9)) or 1
+            math.ceil((steps - self.previous_steps) * self.runner.chunk_seconds / (durations[0] + 1e-9)) or 1
         )
         self._is_slow = self.is_resuming or durations[0] > SLOW_CHUNK_SECONDS
         self.optimizers().step()  # type: ignore[union-attr]
