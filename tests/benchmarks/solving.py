@@ -17,6 +17,7 @@ from speed import timed
 from rlplug import RunRecord
 
 EPISODES = 20
+PATIENCE = 3  # times rlplug's median. SB3's PPO takes many minutes on LunarLander.
 
 
 class Task(NamedTuple):
@@ -58,11 +59,11 @@ def theirs(env_id, algorithm, seed, patience):
     return seconds if "solved" in output else inf
 
 
-def fastest_rival(env_id, seeds):
+def fastest_rival(env_id, seeds, longest):
     """A rival is given up once most seeds have taken longer than the best median so far."""
     best = "none", [inf]
     for algorithm in TASKS[env_id].rivals:
-        times, patience = [], min(median(best[1]), 600)
+        times, patience = [], min(median(best[1]), longest)
         for seed in seeds:
             times.append(
                 theirs(env_id, algorithm, seed, patience) if times.count(inf) <= len(seeds) / 2 else inf
@@ -74,25 +75,23 @@ def fastest_rival(env_id, seeds):
 
 
 def listed(times):
-    return ", ".join(f"{it:.1f}" for it in times)
+    return ", ".join("unsolved" if it == inf else f"{it:.1f}" for it in times)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--side", choices=["rlplug", "SB3"], help="default: both")
     options = parser.parse_args()
     print(
         "| Task | Score | Recipe | Seconds | SB3's fastest | Seconds | Ratio |\n|---|---|---|---|---|---|---|"
     )
     for env_id in options.tasks:
-        task, own, (rival, times) = TASKS[env_id], [inf], ("none", [inf])
-        if options.side != "SB3":
-            own = [ours(task, seed) for seed in options.seeds]
-        if options.side != "rlplug":
-            rival, times = fastest_rival(env_id, options.seeds)
-        figures = f"{listed(own)} | {rival} | {listed(times)} | {median(times) / median(own):.2f}"
+        task = TASKS[env_id]
+        own = [ours(task, seed) for seed in options.seeds]
+        rival, times = fastest_rival(env_id, options.seeds, min(PATIENCE * median(own), 600))
+        ratio = f"over {PATIENCE}" if median(times) == inf else f"{median(times) / median(own):.2f}"
+        figures = f"{listed(own)} | {rival} | {listed(times)} | {ratio}"
         print(f"| {env_id} | {task.score} | `{task.recipe}` | {figures} |", flush=True)
 
 
