@@ -7,7 +7,7 @@ RECIPE ?= recipes/a3c.toml
 # The tests start dozens of processes, which would each compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint pytest test-all docs benchmark
+.PHONY: run test lint pytest test-slow docs benchmark
 
 run: $(VENV)/.installed
 	$(BIN)/rlplug run $(RECIPE)
@@ -23,7 +23,7 @@ lint:
 pytest:
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
-test-all: test
+test-slow: $(VENV)/.installed-tests
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 docs: $(VENV)/.installed

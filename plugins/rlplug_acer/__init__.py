@@ -5,9 +5,11 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rlplug import AlgorithmPlugin, Fraction, GradientSettings, hookimpl
+from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, GradientSettings, hookimpl
 
 RLPLUG_API = 1
+
+METRICS = ("loss_objective", "loss_critic", "entropy", "value")
 
 
 class AcerSettings(GradientSettings):
@@ -34,7 +36,7 @@ class AcerSettings(GradientSettings):
     """One network under both heads, rather than one each. Default: shared if there are images."""
     std: PositiveFloat = 0.3
     """For continuous actions: the policy's fixed deviation. An action's range counts as -1 to 1."""
-    dueling_samples: PositiveInt = 5
+    dueling_samples: Annotated[int, Field(gt=0, le=1000)] = 5
     """For continuous actions: actions drawn to centre the advantage."""
 
 
@@ -45,6 +47,7 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
         summary="Actor-critic with experience replay, Retrace and a trust region",
         settings=AcerSettings,
         implementation="rlplug_acer.algorithm:Acer",
+        metrics=(*GRADIENT_METRICS, *METRICS),
         actions=("discrete", "multi-discrete", "continuous"),
         trial={"algorithm.learning_starts": 200, "algorithm.lr": 0.01, "network.hidden": [16]},
         defaults={

@@ -35,6 +35,10 @@ class Acer(GradientAlgorithm):
         return super().check_resources(setup)
 
     @classmethod
+    def weight_uses(cls, setup: Setup) -> int:
+        return int(setup.settings.sequences or 1)
+
+    @classmethod
     def planned_updates(cls, setup: Setup) -> int:
         return int(super().planned_updates(setup) * (1 + setup.settings.replay_ratio))
 

@@ -5,9 +5,20 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from rlplug import AlgorithmPlugin, Fraction, GradientSettings, hookimpl
+from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, GradientSettings, hookimpl
 
 RLPLUG_API = 1
+
+METRICS = (
+    "loss_objective",
+    "loss_critic",
+    "loss_entropy",
+    "entropy",
+    "value",
+    "explained_variance",
+    "kl_approx",
+    "clip_fraction",
+)
 
 
 class PolicySettings(GradientSettings):
@@ -39,7 +50,7 @@ class PpoSettings(ActorCriticSettings):
     optimizer_eps: PositiveFloat = 1e-5
     gae_lambda: Fraction = 0.95
     entropy_weight: NonNegativeFloat = 0
-    epochs: PositiveInt = 10
+    epochs: Annotated[int, Field(gt=0, le=10_000)] = 10
     """Passes over each segment."""
     batch_size: PositiveInt = 256
     """Steps in one update, at most. A segment is split into minibatches of nearly equal size."""
@@ -90,6 +101,7 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
             summary=summary,
             settings=settings,
             implementation=f"rlplug_actor_critic.{implementation}",
+            metrics=(*GRADIENT_METRICS, *METRICS),
             actions=("discrete", "multi-discrete", "continuous"),
             defaults={"env": {"num_envs": 8}, "network": {}, "runner": {"name": runner}},
             trial={

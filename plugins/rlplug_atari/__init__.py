@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from rlplug import EnvironmentPlugin, EnvironmentSettings, Fraction, hookimpl
 
@@ -16,7 +16,7 @@ ID_PATTERN = re.compile(r"ALE/(?P<game>\w+)(-v5)?|(?P<old_game>\w+)NoFrameskip-v
 class AtariSettings(EnvironmentSettings):
     id: str
     """Such as "ALE/Pong-v5" or "PongNoFrameskip-v4"."""
-    frame_skip: PositiveInt = 4
+    frame_skip: Annotated[int, Field(ge=1, le=1000)] = 4
     """Emulator frames for each agent step."""
     max_pool: bool = True
     """Show the brighter of the last two frames at each pixel, against flicker."""
@@ -24,7 +24,7 @@ class AtariSettings(EnvironmentSettings):
     """Screens in one observation."""
     screen_size: Annotated[int, Field(ge=36, le=160)] = 84
     """Height and width of the grey screen."""
-    noop_max: NonNegativeInt = 30
+    noop_max: Annotated[int, Field(ge=0, le=10_000)] = 30
     """A game begins with a random number of idle frames below this."""
     sticky_actions: Fraction | None = None
     """Chance that a frame repeats the previous action. Default: as the id says, 0.25 for v5 and 0 for v4."""
@@ -41,6 +41,15 @@ class AtariSettings(EnvironmentSettings):
 
     def bytes_per_copy(self) -> int:
         return 500_000
+
+    def preprocessing(self) -> list[str]:
+        size = self.screen_size
+        return [
+            f"ale_py.AtariVectorEnv(game, num_envs, frameskip={self.frame_skip}, "
+            f"maxpool={self.max_pool and self.frame_skip > 1}, grayscale=True, stack_num={self.frame_stack}, "
+            f"img_height={size}, img_width={size}, full_action_space={self.full_action_space}, "
+            f"use_fire_reset={self.fire_on_reset})"
+        ]
 
     @model_validator(mode="before")
     @classmethod
@@ -62,6 +71,7 @@ def rlplug_environments() -> Iterator[EnvironmentPlugin]:
         implementation="rlplug_atari.environment:AtariSource",
         libraries=("ale-py",),
         suits=_is_atari,
+        metrics=("eval_human_normalized_percent",),
         trial={"env.id": "ALE/Breakout-v5", "env.max_frames": 400},
         defaults={
             # A greedy agent can wait for ever in games that need FIRE after each life.

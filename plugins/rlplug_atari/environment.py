@@ -14,6 +14,7 @@ from rlplug_atari.scores import RANDOM_AND_HUMAN
 from rlplug_atari.screens import Stacker
 
 TWO_PLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}
+SHORTEST_PUBLISHED_GAME = 18_000  # frames, which are five minutes
 
 
 @cache
@@ -66,7 +67,7 @@ class AtariSource(EnvironmentSource):
         )
 
     def describe_score(self, score: float) -> dict[str, float]:
-        if self.game not in RANDOM_AND_HUMAN:
+        if self.game not in RANDOM_AND_HUMAN or self.settings.max_frames < SHORTEST_PUBLISHED_GAME:
             return {}
         random, human = RANDOM_AND_HUMAN[self.game]
         return {"human_normalized_percent": 100 * (score - random) / (human - random)}

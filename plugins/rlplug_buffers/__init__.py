@@ -17,7 +17,7 @@ class ReplaySettings(GradientSettings):
 
     batch_size: PositiveInt = 64
     """Transitions in one update from the buffer."""
-    steps_per_update: PositiveFloat = 4
+    steps_per_update: Annotated[float, Field(ge=1e-4)] = 4
     """Steps that a worker or rank collects for each update from the buffer."""
     learning_starts: NonNegativeInt = 1000
     """Steps before the first update from the buffer."""

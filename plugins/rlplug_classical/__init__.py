@@ -12,6 +12,8 @@ LEARNS: dict[str, Any] = {"runner": {"name": "sync"}, "trainer": {"accelerator":
 # The last estimate is the best one, whatever an evaluation's luck.
 PREDICTS = LEARNS | {"evaluation": {"period": 0, "deterministic": False}}
 PLANS = LEARNS | {"evaluation": {"period": 0}, "run": {"steps": 1_000_000, "log_period": 1}}
+PLANNED = ("bellman_residual", "start_value", "value_error_bound", "policy_loss_bound", "states_changed")
+LEARNED = ("largest_weight", "average_reward", "value_error", "optimal_actions")
 
 
 @hookimpl
@@ -82,6 +84,7 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
             actions=("discrete",),
             defaults=defaults,
             libraries=("numba",),
+            metrics=PLANNED if implementation.startswith("planning") else LEARNED,
             trial={"algorithm.use_model": False} if "use_model" in table.model_fields else {},
         )
 
@@ -98,5 +101,6 @@ def rlplug_environments() -> Iterator[EnvironmentPlugin]:
         settings=settings.MdpSettings,
         implementation="rlplug_classical.mdps.environment:MdpSource",
         suits=_is_table,
+        metrics=(),
         trial={"env.id": "mdp/gambler"},
     )

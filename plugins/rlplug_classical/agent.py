@@ -66,6 +66,7 @@ class LinearAgent(Agent):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.arrays = {key: tensor.numpy().copy() for key, tensor in state.items()}
+        self.needs_mask = self.spaces.masked and "allowed" not in self.arrays
         if isinstance(self.features, Matrix):
             self.features = Matrix(self.arrays["features"])
         if (shape := self.arrays["values"].shape) not in (

@@ -44,7 +44,7 @@ def state_values(q: Array, policy: Array | None = None) -> Array:
 
 
 def is_settled(residual: float, values: Array, tolerance: float) -> bool:
-    return residual <= tolerance * max(1.0, values.max(), -values.min())
+    return bool(residual <= tolerance * max(1.0, values.max(), -values.min()))
 
 
 def iterate(

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
-from rlplug import Array, Spaces, TransitionTable, UserError, as_text, import_named, suggest
-from rlplug_classical.spreadsheets import number, read_rows
+from rlplug import Array, Spaces, Spreadsheet, TransitionTable, UserError, import_named, suggest
+from rlplug_classical.spreadsheets import folded
 
 KEY = "algorithm.features"
 MAX_FEATURES = 2**24
@@ -221,13 +221,13 @@ def _import(name: str) -> Any:
 
 def _read_matrix(path: str, names: list[str], table: TransitionTable | None) -> Array:
     """The first column names the state. A terminal state needs no row."""
-    numbers = {as_text(name).casefold(): state for state, name in enumerate(names)}
-    rows = read_rows(path, KEY)
-    matrix = np.zeros((len(names), len(next(rows)[1]) - 1))
-    for where, (name, *cells) in rows:
-        if (state := numbers.pop(as_text(name).casefold(), None)) is None:
+    numbers = {folded(name): state for state, name in enumerate(names)}
+    sheet = Spreadsheet(path, lambda cells: len(cells) > 1, KEY)
+    matrix = np.zeros((len(names), len(sheet.header) - 1))
+    for where, (name, *cells) in sheet:
+        if (state := numbers.pop(folded(name), None)) is None:
             raise UserError(f"{where}: no state is named {name!r}, or it has an earlier row", KEY)
-        matrix[state] = [number(cell, "a feature", where, KEY) for cell in cells]
+        matrix[state] = [sheet.number(cell, "a feature", where) for cell in cells]
     is_needed = np.ones(len(names), bool) if table is None else ~table.is_terminal
     if (missing := next((state for state in numbers.values() if is_needed[state]), None)) is not None:
         raise UserError(f"{path} has no row for state {names[missing]!r}", KEY)

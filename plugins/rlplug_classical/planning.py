@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlplug import Array, Learner, Report, Setup, TrainingError, UserError
-from rlplug_classical import bellman
+from rlplug_classical import bellman, undiscounted
 from rlplug_classical.algorithm import Classical, tensors
 from rlplug_classical.drawing import Model
 from rlplug_classical.features import States
@@ -17,6 +17,7 @@ MOST_SWEEPS = 1_000_000
 
 class Planner(Classical, Learner):
     headline = "bellman_residual"
+    converges = True
     values: Array
     policy: Array | None = None
 
@@ -24,8 +25,8 @@ class Planner(Classical, Learner):
         super().__init__(setup)
         if self.table is None:
             raise UserError(
-                f"needs a transition table, and {setup.recipe.env.settings.id} has none, or has wrappers "
-                "or masks besides. Try q-learning, which needs only steps.",
+                f"needs a transition table, and {setup.recipe.env.settings.id} has none that says all that "
+                "its step does. Try q-learning, which needs only steps.",
                 "algorithm.name",
             )
         self.model, self.allowed, self.gamma = Model.of(self.table), self.table.allowed, self.settings.gamma
@@ -45,7 +46,14 @@ class Planner(Classical, Learner):
                 return taken
             self._is_finished = self.step()
             self._report.updates += 1
+            if not self._is_finished:
+                self.require_finite(self.policy, self.values, now + taken + 1)
         return steps
+
+    def require_finite(self, policy: Array | None, values: Array, sweeps: int) -> None:
+        """It looks ever more seldom, and so costs less than the sweeps do. 60 fits most cycles' lengths."""
+        if self.gamma == 1 and sweeps % 240 == 0 and (sweeps // 240).bit_count() == 1:
+            undiscounted.require_finite(self.model, policy, values, sweeps // 4)
 
     def report(self) -> Report:
         report, self._report = self._report, Report()
@@ -65,9 +73,11 @@ class Planner(Classical, Learner):
         return bellman.action_values(self.model, self.values, self.gamma)
 
     def agent_state(self) -> dict[str, Any]:
-        q = self.ahead()
+        q, policy = self.ahead(), self.policy
+        if self.gamma == 1 and self.improves_policy:
+            policy = undiscounted.progressing_policy(self.model, q)[0]
         q[~self.allowed] = 0
-        return tensors({"values": q, "policy": self.policy, "allowed": self.allowed})
+        return tensors({"values": q, "policy": policy, "allowed": self.allowed})
 
     def state_dict(self) -> dict[str, Any]:
         return tensors({"values": self.values, "policy": self.policy})
@@ -102,6 +112,18 @@ class ValueIteration(Planner):
         self.q = np.zeros(self.allowed.shape) if self.settings.values == "action" else None
 
     def step(self) -> bool:
+        if not self._sweep():
+            return False
+        if self.gamma == 1:
+            policy, is_earned = undiscounted.progressing_policy(self.model, self.ahead())
+            if not is_earned:
+                # Waiting has put a cost off beyond the last sweep. From a real policy's values none can be.
+                values = bellman.solve(self.model, 1.0, policy)
+                is_same, self.values = np.allclose(values, self.values), values
+                return is_same
+        return True
+
+    def _sweep(self) -> bool:
         """The bounds are those of Williams and Baird (1993). A sweep only shrinks the residual."""
         q = self.ahead()
         before, self.values = self.values, bellman.state_values(q)
@@ -140,11 +162,12 @@ class PolicyIteration(Planner):
         if self.settings.method == "direct":
             return bellman.solve(self.model, self.gamma, policy)
         values = self.values
-        for _ in range(MOST_SWEEPS):
+        for sweeps in range(1, MOST_SWEEPS):
             self.setup.team.is_stopping()  # a sign of life; a round is not cut short
             values, has_settled = bellman.iterate(
                 self.model, self.gamma, policy, values, self.settings.tolerance, 1
             )
             if has_settled:
                 return values
+            self.require_finite(policy, values, sweeps)
         raise TrainingError(f"A policy's values have not settled in {MOST_SWEEPS:,} sweeps. Lower gamma.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlplug import Array, TransitionTable, as_text
+from rlplug import Array, TransitionTable, as_text, printable
 from rlplug_classical.agent import LinearAgent
 from rlplug_classical.bellman import reachable
 from rlplug_classical.drawing import Model
@@ -102,9 +102,10 @@ def _picture(
         value = round(values[state], 3) + 0.0
         label = "" if not goes_on[state] else f"{value:.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
         parts.append(
-            f'<g transform="translate({CELL * column} {CELL * row})"><title>{escape(names[state])}</title>'
+            f'<g transform="translate({CELL * column} {CELL * row})">'
+            f"<title>{escape(printable(names[state]))}</title>"
             f'<rect width="{CELL}" height="{CELL}" stroke="white" fill="#{bytes(map(int, colour)).hex()}"/>'
             f'<text x="{CELL // 2}" y="22">{label}</text>'
-            f'<text x="{CELL // 2}" y="40">{escape(marks.strip()[:7])}</text></g>'
+            f'<text x="{CELL // 2}" y="40">{escape(printable(marks.strip()[:7]))}</text></g>'
         )
     return "\n".join([*parts, "</svg>\n"])

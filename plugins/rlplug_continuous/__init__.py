@@ -1,13 +1,16 @@
 """Off-policy actor-critics for continuous actions, with twin critics: `sac` and `td3`."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from rlplug import AlgorithmPlugin, Fraction, hookimpl
+from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, hookimpl
 from rlplug_buffers import ReplaySettings
 
 RLPLUG_API = 1
+
+METRICS = ("loss_actor", "loss_critic", "loss_temperature", "temperature", "entropy", "value")
 
 
 class TwinSettings(ReplaySettings):
@@ -15,7 +18,7 @@ class TwinSettings(ReplaySettings):
     lr: PositiveFloat = 3e-4
     max_grad_norm: NonNegativeFloat = 0
     batch_size: PositiveInt = 256
-    steps_per_update: PositiveFloat = 1
+    steps_per_update: Annotated[float, Field(ge=1e-4)] = 1
     target_rate: Fraction = 0.005
     """The share of the way that a target network moves toward its source, at each of its updates."""
 
@@ -59,6 +62,7 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
             summary=summary,
             settings=settings,
             implementation=f"rlplug_continuous.{implementation}",
+            metrics=(*GRADIENT_METRICS, *METRICS),
             actions=("continuous",),
             defaults={
                 "network": {"hidden": [256, 256], "activation": "relu", "init": "uniform"},

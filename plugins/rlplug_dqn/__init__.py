@@ -12,10 +12,12 @@ from pydantic import (
     model_validator,
 )
 
-from rlplug import AlgorithmPlugin, Fraction, hookimpl
+from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, Widths, hookimpl
 from rlplug_buffers import ReplaySettings, Window
 
 RLPLUG_API = 1
+
+METRICS = ("loss", "epsilon", "temperature", "probe_q")
 
 Epsilons = Fraction | Annotated[list[Fraction], Field(min_length=1)]
 
@@ -41,7 +43,7 @@ class DqnSettings(ReplaySettings):
 
     dueling: bool = False
     """Separate streams for the state's value and the actions' advantages."""
-    stream_hidden: list[PositiveInt] = Field(default_factory=list)
+    stream_hidden: Widths = Field(default_factory=list)
     """Units in each layer that a stream has to itself, after the network."""
     trunk_gradient_scale: PositiveFloat = 1
     """Scales the gradient that reaches the network. The dueling paper has 0.707."""
@@ -95,7 +97,7 @@ class RainbowSettings(DqnSettings):
     n_step: Window = 3
     double: bool = True
     dueling: bool = True
-    stream_hidden: list[PositiveInt] = Field(default_factory=lambda: [64])
+    stream_hidden: Widths = Field(default_factory=lambda: [64])
     noise: NonNegativeFloat = 0.5
     atoms: PositiveInt = 51
     value_min: float = -100.0
@@ -145,6 +147,7 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
             summary=summary,
             settings=settings,
             implementation="rlplug_dqn.algorithm:Dqn",
+            metrics=(*GRADIENT_METRICS, *METRICS),
             actions=("discrete", "multi-discrete"),
             defaults={"network": {"activation": "relu"}, **defaults},
             trial={

@@ -5,7 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from rlplug import CheckpointOption, PluginOption, RunArgument, TrustOption, UserError, load, require_output
+from rlplug import (
+    CheckpointOption,
+    PluginOption,
+    RunArgument,
+    TrustOption,
+    UserError,
+    load,
+    require_output,
+    say,
+)
 
 
 def export(
@@ -37,5 +46,5 @@ def export(
         with TemporaryDirectory(dir=path.parent) as folder:
             exported.save(unfinished := Path(folder, f"policy{path.suffix.lower()}"))
             unfinished.replace(path)
-        print(f"Wrote {path}")
-    print(exported.describe())
+        say(f"Wrote {path}")
+    say(exported.describe())

@@ -55,6 +55,7 @@ def record(raw: RawPolicy, example: list[Tensor]) -> fx.GraphModule:
 class Exported:
     def __init__(self, agent: Agent) -> None:
         self.raw = raw = RawPolicy(agent)
+        self.preprocessing = agent.preprocessing
         agent.spaces.observation_space.seed(0)
         self._example = raw.tensors(*next(self._samples(agent)))
         with torch.no_grad(), _quietly():
@@ -67,13 +68,14 @@ class Exported:
     def save(self, path: Path) -> None:
         with _quietly():
             if path.suffix == ".pt2":
-                return torch.export.save(self.program, path)
+                return torch.export.save(self.program, path, extra_files={"description.txt": self.describe()})
             names: dict[str, Any] = {"input_names": self.raw.inputs, "output_names": self.raw.outputs}
             onnx = torch.onnx.export(self.program, dynamo=True, verbose=False, **names)
             assert onnx is not None
             onnx.rename_axes({onnx.model.graph.inputs[0].shape[0].value: "batch"})  # type: ignore[index, union-attr, dict-item]
             for node in onnx.model.graph.all_nodes():
                 node.metadata_props.clear()  # stack traces, with this machine's paths
+            onnx.model.doc_string = self.describe()
             return onnx.save(path, external_data=False)
 
     def describe(self) -> str:
@@ -86,7 +88,10 @@ class Exported:
                 shape = ", ".join(map(str, ["batch", *tensor.shape[1:]]))
                 lines.append(f"{title:7}{name}: {str(tensor.dtype).removeprefix('torch.')} [{shape}]")
         advice = "Give zeros as memory at the start of an episode, and then each next_memory."
-        return "\n".join(lines + [advice] * bool(self.raw.memory))
+        lines += [advice] * bool(self.raw.memory)
+        if self.preprocessing:
+            lines.append("The file does not hold these. Apply them to the environment first, in this order:")
+        return "\n".join([*lines, *(f"  {it}" for it in self.preprocessing)])
 
     @staticmethod
     def _samples(agent: Agent) -> Iterator[tuple[Any, Any]]:

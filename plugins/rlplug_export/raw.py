@@ -30,13 +30,9 @@ class RawPolicy:
             part = observation
             for key in path:
                 part = part[key]
-            kind = (
-                np.float32
-                if leaf.dtype.kind == "f"
-                else leaf.dtype
-                if isinstance(leaf, gym.Box)
-                else np.int64
-            )
+            kind: Any = leaf.dtype if isinstance(leaf, gym.Box) else np.int64
+            if leaf.dtype.kind == "f":
+                kind = np.float32 if self.spaces.origin is None else np.float64
             inputs.append(torch.tensor(np.asarray(part, kind))[None])
         inputs += [torch.tensor(self.spaces.encode_mask(mask))[None]] if self.spaces.masked else []
         if self.memory:
@@ -64,7 +60,7 @@ class RawPolicy:
 
 
 def _encode(spaces: Spaces, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:
-    arrays, vectors = {}, []
+    arrays, vectors, kind = {}, [], torch.float32 if spaces.origin is None else torch.float64
     for (path, leaf), raw in zip(spaces.leaves, inputs, strict=False):
         flat = raw.reshape(len(raw), prod(raw.shape[1:]))
         if image := spaces.image_layout(path):
@@ -77,10 +73,15 @@ def _encode(spaces: Spaces, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:
                 [start + np.arange(count) for start, count in zip(starts, counts, strict=True)]
             )
             parts = flat.index_select(1, torch.tensor(np.arange(len(counts)).repeat(counts)))
-            vectors.append((parts == torch.tensor(choices)).float())
+            vectors.append((parts == torch.tensor(choices)).to(kind))
         else:
-            vectors.append(flat.float())
-    return arrays | ({"observation": torch.cat(vectors, 1)} if vectors else {})
+            vectors.append(flat.to(kind))
+    if vectors:
+        joined = torch.cat(vectors, 1)
+        arrays["observation"] = (
+            joined if spaces.origin is None else (joined - torch.tensor(spaces.origin)).float()
+        )
+    return arrays
 
 
 def _decode(spaces: Spaces, action: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, PositiveInt, field_validator
 
-from rlplug import EnvironmentPlugin, EnvironmentSettings, hookimpl
+from rlplug import EnvironmentPlugin, EnvironmentSettings, hookimpl, shareable, variables_in
 
 RLPLUG_API = 1
 
@@ -15,7 +15,7 @@ class GymnasiumSettings(EnvironmentSettings):
     """A registered id; "my_module:MyEnv-v0" to import the module first, also from the current folder; or
     "my_module:MyEnv" for a class or function that makes the environment."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for the environment."""
+    """Keyword arguments for the environment. `{ env = "NAME" }` stands for an environment variable."""
     max_episode_steps: PositiveInt | None = None
     """A time limit in place of the registered one."""
     wrappers: list[str | dict[str, Any]] = Field(default_factory=list)
@@ -27,6 +27,17 @@ class GymnasiumSettings(EnvironmentSettings):
     """Keys of `info` whose values at the end of an episode are logged."""
     subprocess: bool = False
     """Give each copy a process of its own. It pays when a step takes over a millisecond."""
+    own_normalizers: bool = False
+    """Accept a wrapper that normalises with running statistics, though a saved agent will lack them."""
+
+    as_before = {"own_normalizers": True}  # noqa: RUF012
+
+    def preprocessing(self) -> list[str]:
+        tables = shareable(
+            "env.wrappers", [it if isinstance(it, dict) else {"name": it} for it in self.wrappers], True
+        )
+        arguments = ("".join(f", {key}={it[key]!r}" for key in it if key != "name") for it in tables)
+        return [f"{it['name']}(env{own})" for it, own in zip(tables, arguments, strict=True)]
 
     def may_change(self, key: str) -> bool:
         return key == "log_info"
@@ -36,7 +47,8 @@ class GymnasiumSettings(EnvironmentSettings):
 
     def named_code(self) -> list[str]:
         """Arguments count too, since some environments pass one on to `gymnasium.make`."""
-        return [text for text in _strings([self.id, self.wrappers, self.kwargs]) if ":" in text]
+        variables = [f"${name}" for name in variables_in([self.wrappers, *self.kwargs.values()])]
+        return [text for text in _strings([self.id, self.wrappers, self.kwargs]) if ":" in text] + variables
 
     @field_validator("wrappers")
     @classmethod
@@ -54,6 +66,10 @@ def _strings(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
+def _metrics(settings: GymnasiumSettings) -> list[str]:
+    return [f"{prefix}info_{key}" for prefix in ("", "eval_") for key in settings.log_info]
+
+
 def _any_id(env_id: str) -> int:
     return 1
 
@@ -66,5 +82,6 @@ def rlplug_environments() -> Iterator[EnvironmentPlugin]:
         settings=GymnasiumSettings,
         implementation="rlplug_gymnasium.environment:GymnasiumSource",
         suits=_any_id,
+        metrics=_metrics,
         trial={"env.id": "CartPole-v1"},
     )

@@ -2,15 +2,12 @@
 
 import reprlib
 import warnings
-from collections.abc import Mapping
 from inspect import signature
 from typing import Any
 
 import gymnasium
-import numpy as np
-from gymnasium import spaces
 
-from rlplug import TrainingError
+from rlplug import Spaces, TrainingError
 
 
 def broken(name: str, how: str) -> TrainingError:
@@ -81,38 +78,11 @@ class Earnings(gymnasium.Wrapper[Any, Any, Any, Any]):
         return earned
 
 
-def check_observation(name: str, space: Any, value: Any, where: str = "the observation") -> None:
+def check_observation(name: str, spaces: Spaces, observation: Any) -> None:
     """Too slow for every step: it sees the first observations, and any that could not be encoded."""
-    if isinstance(space, spaces.Dict):
-        if not isinstance(value, Mapping) or space.keys() - value.keys():
-            raise broken(name, f"{where} should be a dict with {list(space)}, not {reprlib.repr(value)}.")
-        for key, inner in space.items():
-            check_observation(name, inner, value[key], f"{where}[{key!r}]")
-    elif isinstance(space, spaces.Tuple):
-        if not hasattr(value, "__len__") or len(value) != len(space):
-            raise broken(name, f"{where} should be a tuple of {len(space)} values, not {_shown(value)}.")
-        for index, inner in enumerate(space):
-            check_observation(name, inner, value[index], f"{where}[{index}]")
-    else:
-        _check_array(name, space, value, where)
-
-
-def _check_array(name: str, space: Any, value: Any, where: str) -> None:
     try:
-        array = np.asarray(value)
-    except ValueError:  # ragged
-        array = np.asarray(None)
-    if array.dtype.kind not in "biuf":
-        raise broken(name, f"{where} should be numbers from {space}, not {reprlib.repr(value)}.")
-    if array.squeeze().shape != tuple(side for side in space.shape if side != 1):
-        raise broken(name, f"{where} has the shape {array.shape}, and its space is {space}.")
-    array = array.reshape(space.shape)
-    if space.dtype.kind != "f" and (array % 1).any():
-        raise broken(name, f"{where} has fractions, and its space is {space}, which holds whole numbers.")
-    if not isinstance(space, spaces.Box):
-        if not space.contains(array.astype(space.dtype)):
-            raise broken(name, f"{where} is {reprlib.repr(value)}, which is not in its space, {space}.")
-    elif ((cast := array.astype(np.float32)) < space.low.astype(np.float32)).any() or (
-        cast > space.high.astype(np.float32)
-    ).any():
-        warnings.warn(f"{name}: {where} is outside the bounds of {space}.", stacklevel=1)
+        outside = spaces.check(observation)
+    except ValueError as error:
+        raise broken(name, str(error)) from None
+    for where in outside:
+        warnings.warn(f"{name}: {where} is outside the bounds of its space.", stacklevel=1)

@@ -1,8 +1,9 @@
 """Copies of an environment, stepped in a plain loop. Nothing here imports torch."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
+from copy import copy
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from rlplug import Array, Arrays, Spaces, Step, TrainingError, UserError, seed_g
 from rlplug_gymnasium import GymnasiumSettings, snapshots
 from rlplug_gymnasium.contract import check_observation
 from rlplug_gymnasium.maker import Maker, close, is_torchrl
+from rlplug_gymnasium.seeding import seed_spaces
 
 MASK = "action_mask"
 USUAL_INFO = GymnasiumSettings(id="").log_info
@@ -22,7 +24,11 @@ class Batch(Protocol):
     spaces: Spaces
     count: int
 
+    def follow(self, spaces: Spaces) -> None: ...
+
     def reset(self, seed: int | None) -> Arrays: ...
+
+    def reset_once(self, seed: int) -> Arrays: ...
 
     def step(self, actions: Array) -> Outcome: ...
 
@@ -33,8 +39,8 @@ class Batch(Protocol):
     def close(self) -> None: ...
 
 
-def open_batch(maker: Maker, count: int) -> Batch:
-    """At least `count` copies: a TorchRL environment may be a batch itself."""
+def open_batch(maker: Maker, count: int, masked: bool | None = None) -> Batch:
+    """At least `count` copies: a TorchRL environment may be a batch itself. With None, it looks for masks."""
     with ExitStack() as opened:
         envs = [maker()]
         opened.callback(close, envs[0])
@@ -46,7 +52,7 @@ def open_batch(maker: Maker, count: int) -> Batch:
             from rlplug_gymnasium.torchrl_copies import TorchRLCopies
 
             return TorchRLCopies(envs, maker.settings, opened)
-        return Copies(envs, maker, opened)
+        return Copies(envs, maker, opened, masked)
 
 
 def _another(maker: Maker, first: Any) -> Any:
@@ -84,13 +90,30 @@ def encode_mask(spaces: Spaces, name: str, mask: Any, is_last: bool) -> Array:
         raise TrainingError(f"{name} gave a bad action mask. {error}") from None
 
 
+class _Waiting:
+    """Stands in for a copy that has played its one episode."""
+
+    def __init__(self, observation: Any, info: dict[str, Any]) -> None:
+        self._observation, self._info = observation, info
+
+    def reset(self) -> tuple[Any, ...]:
+        return self._observation, self._info
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        return self._observation, 0.0, False, False, self._info
+
+
 class Copies:
     envs: list[Any]
+    _last_seed: int | None
 
-    def __init__(self, envs: list[Any], maker: Maker, opened: ExitStack) -> None:
+    def __init__(self, envs: list[Any], maker: Maker, opened: ExitStack, masked: bool | None) -> None:
         self.maker, self.settings, self.count = maker, maker.settings, len(envs)
         settings = maker.settings
-        self._can_save = not settings.single_instance
+        self._can_save = not settings.single_instance and not maker.has_secrets  # a pickle would hold them
+        self.place = 0, len(envs)
+        """The index of the first of these among all copies of their batch, and the count of those."""
+        self._stops_after_one, self._last_seed = False, None
         self._take(envs)
         first = envs[0]
         if any(
@@ -99,20 +122,51 @@ class Copies:
         ):
             raise UserError("its copies have different spaces, and one agent cannot fit them all", "env.id")
         self.spaces = Spaces(first.observation_space, first.action_space)
+        self._declared = copy(self.spaces)
         self._seeks_masks = settings.action_masks and bool(self.spaces.action_counts)
-        observation, info = first.reset(seed=0)
-        self._check([observation])
-        if self._seeks_masks and find_mask(first, observation, info) is not None:
+        if masked is None:  # the look costs a reset, which may use up a scenario
+            observation, info = first.reset(seed=0)
+            self._check([observation])
+            masked = self._seeks_masks and find_mask(first, observation, info) is not None
+        else:
+            self._seeks_masks &= masked
+        if masked and self._seeks_masks:
             self.spaces = Spaces(first.observation_space, first.action_space, masked=True)
         self._is_new, self._no_ends = True, (np.zeros(self.count, bool), np.zeros(self.count, bool))
         opened.pop_all()
 
+    def follow(self, spaces: Spaces) -> None:
+        self.spaces.follow(spaces)
+
+    def reset_once(self, seed: int) -> Arrays:
+        """Each copy then plays one episode, and waits.
+
+        An environment may ignore its seed, and go through its scenarios in turn. So each copy passes over
+        the resets that stand for the episodes of the others.
+        """
+        first, total = self.place
+        if not self.maker.is_stock:
+            for index, env in enumerate(self.envs, first):
+                skipped = (
+                    index if self._last_seed is None else (total - 1) * (seed == self._last_seed + total)
+                )
+                for _ in range(skipped):
+                    env.reset()
+        arrays = self.reset(seed)
+        self._stops_after_one, self._last_seed = True, seed
+        return arrays
+
     def reset(self, seed: int | None) -> Arrays:
+        self._stops_after_one, self._stepped = False, list(self.envs)
+        for index, env in enumerate(self.envs) if seed is not None and not self.maker.is_stock else ():
+            seed_spaces(env, (seed or 0) + index)
         seeds = [None if seed is None else seed + index for index in range(self.count)]
         results = [env.reset(seed=own) for env, own in zip(self.envs, seeds, strict=True)]
         for take in self._takers:
             take()
         observations, infos = zip(*results, strict=True)
+        if self._is_new:
+            self._check(observations)
         return self._encode(observations, infos)
 
     def step(self, actions: Array) -> Outcome:
@@ -120,7 +174,7 @@ class Copies:
         rewards, infos, flags = [], [], self._no_ends
         final: dict[int, Arrays] = {}
         logged = {}
-        for env, action in zip(self.envs, self.spaces.decode(actions), strict=True):
+        for env, action in zip(self._stepped, self.spaces.decode(actions), strict=True):
             observation, reward, terminated, truncated, info = env.step(action)
             if terminated or truncated:
                 index = len(observations)
@@ -130,6 +184,10 @@ class Copies:
                 last = self._encode([observation], [info], index)
                 final[index] = {key: array[0] for key, array in last.items()}
                 logged[index] = logged_values(self.settings, info)
+                if self._stops_after_one:
+                    env = self._stepped[index] = _Waiting(
+                        observation, {MASK: None} if self.spaces.masked else {}
+                    )
                 observation, info = env.reset()
             observations.append(observation)
             rewards.append(reward)
@@ -179,7 +237,7 @@ class Copies:
                 stack.callback(env.close)
 
     def _take(self, envs: list[Any]) -> None:
-        self.envs = envs
+        self.envs, self._stepped = envs, list(envs)
         self._takers = [env.get_wrapper_attr("take_earnings") for env in envs if self.settings.wrappers]
 
     def _play(self, arrays: Arrays, steps: int = 3) -> list[Arrays]:
@@ -211,9 +269,9 @@ class Copies:
             )
         return arrays
 
-    def _check(self, observations: list[Any]) -> None:
+    def _check(self, observations: Iterable[Any]) -> None:
         for observation in observations:
-            check_observation(self.settings.id, self.spaces.observation_space, observation)
+            check_observation(self.settings.id, self._declared, observation)
 
 
 def find_mask(env: Any, observation: Any, info: Mapping[str, Any]) -> Any:

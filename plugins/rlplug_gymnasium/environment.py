@@ -1,18 +1,32 @@
 from collections.abc import Callable
 from contextlib import closing, suppress
 from copy import copy
-from functools import cached_property
+from functools import cache, cached_property
 from inspect import signature
 from typing import Any
 
-from rlplug import Array, Arrays, EnvironmentSource, Simulator, Step, TransitionTable, UserError, VectorEnv
+from rlplug import (
+    Array,
+    Arrays,
+    EnvironmentSource,
+    Simulator,
+    Spaces,
+    Step,
+    TransitionTable,
+    UserError,
+    VectorEnv,
+    notice,
+)
 from rlplug_gymnasium import GymnasiumSettings
+from rlplug_gymnasium.confirming import Disagreement, confirm
 from rlplug_gymnasium.copies import Batch, Copies, open_batch
 from rlplug_gymnasium.film import Film, draw_without_a_display
 from rlplug_gymnasium.forks import Fork
 from rlplug_gymnasium.maker import Maker
 from rlplug_gymnasium.processes import Processes
 from rlplug_gymnasium.toy_text import read_table
+
+_say_once = cache(notice)
 
 
 class GymnasiumSource(EnvironmentSource):
@@ -21,9 +35,19 @@ class GymnasiumSource(EnvironmentSource):
     def __init__(self, settings: GymnasiumSettings, function: Callable[..., Any] | None = None) -> None:
         super().__init__(settings)
         self.maker = Maker(settings, function)
+        self.may_remember_episodes = not self.maker.is_stock
+        self._masked: bool | None = None
+
+    def follow_spaces(self, spaces: Spaces) -> None:
+        self._masked = spaces.masked
+
+    def evaluation_copies(self) -> int:
+        """One copy plays in turn what it would play alone. Processes are for simulators too slow for that."""
+        return super().evaluation_copies() if self.maker.is_stock or self.settings.subprocess else 1
 
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
-        return GymnasiumEnv((Processes if self.settings.subprocess else open_batch)(self.maker, num_envs))
+        kind = Processes if self.settings.subprocess else open_batch
+        return GymnasiumEnv(kind(self.maker, num_envs, None if training else self._masked))
 
     def make_filmed(self, on_frame: Callable[[Array, float], None]) -> VectorEnv:
         draw_without_a_display()
@@ -33,7 +57,7 @@ class GymnasiumSource(EnvironmentSource):
                 signature(maker.origin).bind_partial(render_mode=None)
             kwargs = self.settings.kwargs | {"render_mode": "rgb_array"}
             maker.settings = self.settings.model_copy(update={"kwargs": kwargs})
-        batch = open_batch(maker, 1)
+        batch = open_batch(maker, 1, self._masked)
         if not isinstance(batch, Copies):
             batch.close()
             return super().make_filmed(on_frame)
@@ -47,9 +71,16 @@ class GymnasiumSource(EnvironmentSource):
     def _table(self) -> TransitionTable | None:
         with closing(open_batch(self.maker, 1)) as batch:
             try:
-                return read_table(batch.envs[0], batch.spaces.masked) if isinstance(batch, Copies) else None
+                table = read_table(batch.envs[0], batch.spaces.masked) if isinstance(batch, Copies) else None
             except UserError as error:
                 raise UserError(f"its transition table is wrong: {error}", "env.id") from error
+            if table is None or not isinstance(batch, Copies) or self.maker.is_stock:
+                return table
+            try:
+                return confirm(table, batch.envs[0].unwrapped)
+            except Disagreement as cause:
+                _say_once(f"The table P of {self.settings.id} is not used, since {cause}.")
+                return None
 
 
 class GymnasiumEnv(VectorEnv):
@@ -57,6 +88,13 @@ class GymnasiumEnv(VectorEnv):
         super().__init__(copies.spaces, copies.count)
         self.copies: Any = copies
         self.steps_in_background = isinstance(copies, Processes)
+
+    def follow_spaces(self, spaces: Spaces) -> None:
+        super().follow_spaces(spaces)
+        self.copies.follow(spaces)
+
+    def reset_for_one_episode(self, seed: int) -> Arrays:
+        return self.copies.reset_once(seed)
 
     def reset_arrays(self, seed: int | None) -> Arrays:
         return self.copies.reset(seed)

@@ -1,5 +1,6 @@
 """From names to environments and wrappers, with advice where that fails."""
 
+import unicodedata
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
@@ -16,7 +17,7 @@ EXTRAS = ("box2d", "mujoco")
 
 def find_environment(env_id: str) -> EnvSpec | Callable[..., Any]:
     """A registration, or the class or function that the id names."""
-    module, _, name = env_id.strip().rpartition(":")
+    module, _, name = _as_python_reads(env_id).rpartition(":")
     imported = _import(module) if module else None
     registry = gymnasium.registry
     if name in registry:
@@ -30,7 +31,7 @@ def find_environment(env_id: str) -> EnvSpec | Callable[..., Any]:
             f"{env_id} was a function in a script or notebook, and cannot be imported. "
             "Pass it as `env=` to `rlplug.run` or `rlplug.evaluate`."
         )
-    alike = [spec for spec in registry.values() if spec.id.lower() == name.lower()]
+    alike = [spec for spec in registry.values() if _as_python_reads(spec.id).lower() == name.lower()]
     if len(alike) == 1:
         return alike[0]
     stem = name.lower().rpartition("-v")[0] or name.lower()
@@ -44,23 +45,23 @@ def find_environment(env_id: str) -> EnvSpec | Callable[..., Any]:
 
 
 def find_wrapper(name: str) -> Callable[..., Any]:
-    module, _, attribute = name.strip().rpartition(":")
+    module, _, attribute = _as_python_reads(name).rpartition(":")
     try:
         owner = _import(module or "gymnasium.wrappers")
     except UserError as error:
         raise UserError(str(error), "env.wrappers") from error
     known = {key.lower(): key for key in getattr(owner, "__all__", vars(owner))}
-    wrapper = getattr(owner, attribute if module else known.get(attribute.lower(), attribute), None)
+    wrapper = getattr(owner, attribute if module else known.get(attribute.lower(), ""), None)
     if not callable(wrapper):
         advice = suggest(attribute, known.values(), listed=0)
         raise UserError(f"{owner.__name__} has no wrapper {attribute!r}. {advice}", "env.wrappers")
-    if wrapper in (gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward):
-        raise UserError(
-            f"{attribute} keeps its statistics in each copy, so a saved agent would lack them and scores "
-            "would be wrong. Set network.normalize or algorithm.normalize_rewards.",
-            "env.wrappers",
-        )
     return wrapper
+
+
+def _as_python_reads(name: str) -> str:
+    """An accent may be typed as a character of its own, which Python joins to its letter in a name."""
+    module, colon, attribute = name.strip().rpartition(":")
+    return module + colon + unicodedata.normalize("NFKC", attribute)
 
 
 def _import(module: str) -> ModuleType:

@@ -1,18 +1,19 @@
 """Makes one copy of the environment that an `[env]` table describes."""
 
 import sys
+import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from rlplug import UserError
+from rlplug import UserError, variables_in, with_variables
 from rlplug_gymnasium import GymnasiumSettings
 from rlplug_gymnasium.contract import Checked, Earnings
 from rlplug_gymnasium.lookup import find_environment, find_wrapper, missing_dependency
+from rlplug_gymnasium.normalizers import refuse_normalizers
 
 
 def is_torchrl(env: Any) -> bool:
@@ -31,9 +32,14 @@ class Maker:
         self.settings = settings
         self.origin = function or find_environment(settings.id)
         tables = [{"name": it} if isinstance(it, str) else dict(it) for it in settings.wrappers]
-        self.wrappers = [
-            (name := table.pop("name"), partial(find_wrapper(name), **table)) for table in tables
-        ]
+        self.wrappers = [(name := table.pop("name"), find_wrapper(name), table) for table in tables]
+        self.is_stock = (
+            str(getattr(self.origin, "entry_point", "")).startswith("gymnasium.envs.")
+            and not settings.named_code()
+            and not getattr(self.origin, "additional_wrappers", ())
+        )
+        """Whether all its code is Gymnasium's own, so that an episode follows from its seed."""
+        self.has_secrets = any(variables_in([tables, *settings.kwargs.values()]))
 
     def __call__(self) -> Any:
         """A Gymnasium environment with its wrappers, or a TorchRL one."""
@@ -43,13 +49,14 @@ class Maker:
                 return self._wrap(env)
             if self.wrappers:
                 raise UserError("do not fit a TorchRL environment. Give it transforms.", "env.wrappers")
+            self._refuse_normalizers(env, "env.id")
             return env
         except BaseException:
             close(env)
             raise
 
     def _bare(self) -> Any:
-        origin, kwargs = self.origin, self.settings.kwargs
+        origin, kwargs = self.origin, _arguments(self.settings.kwargs, "env.kwargs")
         try:
             if not isinstance(origin, EnvSpec):
                 return origin(**kwargs)
@@ -74,12 +81,24 @@ class Maker:
             env = gymnasium.wrappers.TimeLimit(env, limit)
         for registered in getattr(self.origin, "additional_wrappers", ()):
             env = load_env_creator(registered.entry_point)(env=env, **registered.kwargs)
+        self._refuse_normalizers(env, "env.id")
         if not self.wrappers:
             return env
         env = Earnings(env)
-        for name, wrapper in self.wrappers:
+        for name, wrapper, table in self.wrappers:
+            arguments = _arguments(table, "env.wrappers")
             try:
-                env = wrapper(env)
+                env = wrapper(env, **arguments)
             except Exception as error:
                 raise UserError(f"{name} raised {type(error).__name__}: {error}", "env.wrappers") from error
+        self._refuse_normalizers(env, "env.wrappers")
         return Checked(env, f"{self.settings.id}, with its wrappers,")
+
+    def _refuse_normalizers(self, env: Any, key: str) -> None:
+        if not self.settings.own_normalizers and (self.wrappers or not self.is_stock):
+            refuse_normalizers(env, key)
+
+
+def _arguments(table: dict[str, Any], key: str) -> dict[str, Any]:
+    """Python joins an accent to its letter in a parameter's name."""
+    return {unicodedata.normalize("NFKC", name): it for name, it in with_variables(table, key).items()}

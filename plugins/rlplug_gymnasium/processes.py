@@ -22,32 +22,47 @@ from rlplug import (
     main_module,
     seed_globally,
 )
-from rlplug_gymnasium.copies import Batch, Outcome, open_batch
+from rlplug_gymnasium.copies import Batch, Copies, Outcome, open_batch
 from rlplug_gymnasium.maker import Maker
 
 EXIT_SECONDS = 5
 
 
 class Processes:
-    def __init__(self, maker: Maker, count: int) -> None:
+    def __init__(self, maker: Maker, count: int, masked: bool | None) -> None:
         self._name, self._children = maker.settings.id, list[tuple[Any, Any]]()
         context, pickled = multiprocessing.get_context("spawn"), cloudpickle.dumps(maker)
         try:
-            for _ in range(count):
+            for index in range(count):
                 ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(theirs, pickled), name="environment")
+                arguments = theirs, pickled, masked, (index, count), random.getrandbits(32)
+                process = context.Process(target=_serve, args=arguments, name="environment")
                 with main_module(None):
                     process.start()
                 theirs.close()
                 self._children.append((process, ours))
             self.spaces: Spaces
-            self.spaces, each = self._replies()[0]
+            (self.spaces, each), *others = self._replies()
+            if any(spaces.differences(self.spaces) for spaces, _ in others):
+                raise UserError(
+                    "its copies have different spaces, and one agent cannot fit them all", "env.id"
+                )
             if each > 1:
                 raise UserError(f"cannot split {self._name}, which is a batch already", "env.subprocess")
         except BaseException:
             self.close()
             raise
         self.count = count
+        self.follow(self.spaces)  # each process may have its keys in another order
+
+    def follow(self, spaces: Spaces) -> None:
+        self.spaces.follow(spaces)
+        self._ask("follow", [spaces] * self.count)
+        self._replies()
+
+    def reset_once(self, seed: int) -> Arrays:
+        self._ask("reset_once", range(seed, seed + self.count))
+        return _joined(self._replies())
 
     def reset(self, seed: int | None) -> Arrays:
         self._ask("reset", [None if seed is None else seed + index for index in range(self.count)])
@@ -112,10 +127,14 @@ def _joined(parts: Any) -> Arrays:
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 
-def _serve(pipe: Any, pickled_maker: bytes) -> None:
+def _serve(pipe: Any, pickled_maker: bytes, masked: bool | None, place: tuple[int, int], seed: int) -> None:
     follow_parent()
     try:
-        with closing(open_batch(pickle.loads(pickled_maker), 1)) as copies:
+        maker = pickle.loads(pickled_maker)
+        seed_globally(seed)
+        with closing(open_batch(maker, 1, masked)) as copies:
+            if isinstance(copies, Copies):
+                copies.place = place
             pipe.send((copies.spaces, copies.count))
             while True:
                 pipe.send(_answer(copies, *pipe.recv()))
@@ -140,6 +159,6 @@ def _answer(copies: Batch, method: str, argument: Any) -> Any:
         if torch and argument[3:]:
             torch.set_rng_state(torch.from_numpy(argument[3]))
         return is_restored
-    if method == "reset" and argument is not None:
+    if method in ("reset", "reset_once") and argument is not None:
         seed_globally(argument)
     return getattr(copies, method)(argument)

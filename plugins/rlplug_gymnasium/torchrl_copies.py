@@ -40,7 +40,17 @@ class TorchRLCopies:
         self.envs, self._upcoming = envs, list[Any]()
         self._opened = opened.pop_all()
 
+    def follow(self, spaces: Spaces) -> None:
+        self.spaces.follow(spaces)
+
+    def reset_once(self, seed: int) -> Arrays:
+        """A lone copy is not reset at its episode's end, which could use up a scenario."""
+        arrays = self.reset(seed)
+        self._restarts = self.count > 1
+        return arrays
+
     def reset(self, seed: int | None) -> Arrays:
+        self._restarts = True
         if seed is not None:
             with torch.random.fork_rng([]):  # `set_seed` may seed the generator that the agent explores with
                 for index, env in enumerate(self.envs):
@@ -58,7 +68,10 @@ class TorchRLCopies:
             self._upcoming[index]["action"] = own.reshape(*env.batch_size, *spec.shape).to(
                 spec.device, spec.dtype
             )
-            transition, self._upcoming[index] = env.step_and_maybe_reset(self._upcoming[index])
+            if self._restarts:
+                transition, self._upcoming[index] = env.step_and_maybe_reset(self._upcoming[index])
+            else:
+                self._upcoming[index] = env.step_mdp(transition := env.step(self._upcoming[index]))
             results.append(transition["next"])
         rows = _rows(results)
         rewards, terminated, done = (
@@ -67,7 +80,7 @@ class TorchRLCopies:
         ended = done.nonzero()[0].tolist()
         lasts = {index: self._encode([rows[index]], is_last=True) for index in ended}
         final = {index: {key: array[0] for key, array in last.items()} for index, last in lasts.items()}
-        arrays = self._encode(_rows(self._upcoming), is_last=False)
+        arrays = self._encode(_rows(self._upcoming), is_last=bool(ended) and not self._restarts)
         step = Step(arrays, rewards.astype(np.float64), terminated, done & ~terminated, final)
         return step, step.reward, {index: logged_values(self.settings, rows[index]) for index in ended}
 

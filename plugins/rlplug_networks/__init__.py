@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from rlplug import NetworkPlugin, NetworkSettings, hookimpl
+from rlplug import NetworkPlugin, NetworkSettings, Widths, hookimpl
 
 if TYPE_CHECKING:
     from rlplug import Spaces
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 RLPLUG_API = 1
 
 Convolution = tuple[PositiveInt, PositiveInt, PositiveInt]
-Width = Annotated[int, Field(gt=0, le=65_536)]
+Convolutions = Annotated[list[Convolution], Field(max_length=256)]
 
 
 class MlpSettings(NetworkSettings):
-    hidden: list[Width] = Field(default_factory=lambda: [64, 64])
+    hidden: Widths = Field(default_factory=lambda: [64, 64])
     """Units in each layer. With none, the algorithm's heads are linear in the observation."""
     activation: Literal["tanh", "relu"] = "tanh"
     """After each layer."""
@@ -26,15 +26,15 @@ class MlpSettings(NetworkSettings):
 
 
 class NatureSettings(NetworkSettings):
-    convolutions: list[Convolution] = Field(default_factory=lambda: [(32, 8, 4), (64, 4, 2), (64, 3, 1)])
+    convolutions: Convolutions = Field(default_factory=lambda: [(32, 8, 4), (64, 4, 2), (64, 3, 1)])
     """Filters, kernel size and stride of each layer."""
-    hidden: list[Width] = Field(default_factory=lambda: [512])
+    hidden: Widths = Field(default_factory=lambda: [512])
     """Units in each layer after the convolutions."""
 
 
 class A3cSettings(NatureSettings):
-    convolutions: list[Convolution] = Field(default_factory=lambda: [(16, 8, 4), (32, 4, 2)])
-    hidden: list[Width] = Field(default_factory=lambda: [256])
+    convolutions: Convolutions = Field(default_factory=lambda: [(16, 8, 4), (32, 4, 2)])
+    hidden: Widths = Field(default_factory=lambda: [256])
 
 
 class ResNetSettings(NetworkSettings):

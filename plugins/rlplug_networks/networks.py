@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from rlplug import KeptReLU, Network, Spaces, UserError, usable_memory
+from rlplug import KeptReLU, Network, Spaces, UserError
 from rlplug.kit import orthogonal
 from rlplug_networks import Convolution, MlpSettings, NatureSettings
 
@@ -74,11 +74,6 @@ def _dense(
     linear: type[nn.Linear] = nn.Linear,
     is_orthogonal: bool = True,
 ) -> nn.Module:
-    # With its gradient and the optimiser's two averages, a weight takes 16 bytes.
-    if 16 * (weights := sum(map(prod, pairwise(sizes)))) > usable_memory():
-        raise UserError(
-            f"{weights:,} weights are too many to train in this machine's memory", "network.hidden"
-        )
     layers = nn.Sequential()
     for inputs, outputs in pairwise(sizes):
         layer = linear(inputs, outputs)

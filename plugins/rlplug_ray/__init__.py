@@ -26,7 +26,8 @@ class RaySettings(Settings):
     never."""
 
     def named_code(self) -> list[str]:
-        return [self.address] if self.address else []  # a cluster answers with pickles
+        """A cluster answers with pickles, and Ray's workers import from the current folder first."""
+        return [self.address or "ray"]
 
 
 @hookimpl
@@ -37,5 +38,6 @@ def rlplug_runners() -> Iterator[RunnerPlugin]:
         settings=RaySettings,
         implementation="rlplug_ray.runner:RayRunner",
         libraries=("ray",),
+        metrics=("gradients_*", "workers_replaced"),
         trial={"runner.shards": 2},
     )

@@ -1,4 +1,3 @@
-import sys
 import textwrap
 from collections.abc import Collection, Sequence
 from importlib.util import find_spec
@@ -7,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rlplug import UserError, require_output, suggest
+from rlplug import UserError, notice, require_output, say, suggest
 from rlplug_report.comparison import Comparison
 from rlplug_report.runs import Run, find_runs
 from rlplug_report.tables import spreadsheet, summaries
@@ -53,13 +52,13 @@ def report(
         if path.suffix.lower() != ".csv" and not find_spec("matplotlib"):
             raise UserError(NEEDS_EXTRA)
     comparison = Comparison(_read(find_runs(folders), metric), metric, varied)
-    print("\n\n".join(map(str, summaries(comparison))))
+    say("\n\n".join(map(str, summaries(comparison))))
     for cell, count, text in comparison.findings:
         line = f"{cell.task}, {cell.group} ({count} of {len(cell.runs)} runs). {text}"
-        print(f"\n{textwrap.fill(''.join(filter(str.isprintable, line)), 100)}")
-    print()
+        say(f"\n{textwrap.fill(line, 100)}")
+    say()
     if page is not None and not find_spec("matplotlib"):
-        print(f"No page was written. {NEEDS_EXTRA}", file=sys.stderr)
+        notice(f"No page was written. {NEEDS_EXTRA}")
     elif page is not None:
         from rlplug_report.page import OPENING
 
@@ -72,7 +71,7 @@ def report(
             path.write_bytes(content)
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error.strerror}") from None
-        print(f"Wrote {path}")
+        say(f"Wrote {path}")
 
 
 def _read(folders: list[Path], metric: str | None) -> list[Run]:
@@ -85,7 +84,7 @@ def _read(folders: list[Path], metric: str | None) -> list[Run]:
     if not runs:
         raise faults[0]
     for fault in faults:
-        print(f"warning: left out: {fault}", file=sys.stderr)
+        notice(f"warning: left out: {fault}")
     columns = {name for run in runs for name in run.columns}
     if metric and columns and metric.lower() not in map(str.lower, columns):
         raise UserError(f"--metric {metric}: no run has logged it. {suggest(metric, columns, listed=40)}")

@@ -11,6 +11,7 @@ from importlib.resources import files
 from statistics import fmean, median
 from typing import Any, TypeVar
 
+from rlplug import printable, shareable
 from rlplug_report.runs import Run
 from rlplug_report.statistics import Estimate, estimate
 
@@ -31,7 +32,19 @@ PROTOCOL = re.compile(
 
 
 def show(value: Any) -> str:
-    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value, default=str)
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return "unset" if value is None else printable(text)
+
+
+def hide_secrets(runs: list[Run], varied: Collection[str]) -> None:
+    """A report is made to be sent on. Hidden values are numbered where they differ, so that groups remain."""
+    for key in {key for run in runs for key in run.settings}:
+        own = [run for run in runs if key in run.settings]
+        numbers = {text: number for number, text in enumerate(split(own, partial(_shown, key)), 1)}
+        for run in own:
+            value = run.settings[key]
+            if (shown := shareable(key, value, shows_text=key in varied)) != value:
+                run.settings[key] = show(shown) + f" #{numbers[show(value)]}" * (len(numbers) > 1)
 
 
 def split(runs: Iterable[Run], by: Callable[[Run], Key]) -> dict[Key, list[Run]]:
@@ -69,6 +82,7 @@ class Cell:
 
 class Comparison:
     def __init__(self, runs: list[Run], metric: str | None, varied: Collection[str] = ()) -> None:
+        hide_secrets(runs, varied)
         self.runs, self.metric, self.tasks = runs, metric, split(runs, lambda run: run.task)
         keys = list(dict.fromkeys(["algorithm.name", *(key for run in runs for key in run.settings)]))
         self.differences = [
@@ -103,7 +117,7 @@ class Comparison:
         for run in examples:
             alike, parts = (
                 examples,
-                [run.settings["algorithm.name"]] * ("algorithm.name" in self.keys or not self.keys),
+                [show(run.settings["algorithm.name"])] * ("algorithm.name" in self.keys or not self.keys),
             )
             for key in self.keys:
                 value, end = show(run.settings.get(key)), key.rpartition(".")[2]
@@ -179,6 +193,7 @@ def _flags(runs: list[Run], mixed: list[str], longest: float) -> list[str]:
     counts = Counter(run.status for run in runs if run.status != "finished")
     short = [run for run in runs if run.status == "finished" and not run.has_ended_well]
     counts["short"] = sum(run.steps < 0.9 * longest for run in short)
+    counts["with cut episodes"] = sum(run.has_cut_episodes for run in runs)
     counts["with a repeated seed"] = len(runs) - len({show(run.settings.get("run.seed")) for run in runs})
     flags = [f"{count} {what}" for what, count in counts.items() if count]
     return flags + [f"mixed protocol ({', '.join(mixed)})"] * bool(mixed)

@@ -5,7 +5,7 @@ from datetime import date
 from html import escape
 from importlib.metadata import version
 
-from rlplug_report.comparison import Comparison
+from rlplug_report.comparison import Comparison, show
 from rlplug_report.plots import draw
 from rlplug_report.tables import Table, details, summaries
 
@@ -31,7 +31,7 @@ summary { cursor: pointer; font-weight: 600; }
 
 
 def page(comparison: Comparison) -> bytes:
-    algorithms = list(dict.fromkeys(str(run.settings["algorithm.name"]) for run in comparison.runs))
+    algorithms = list(dict.fromkeys(show(run.settings["algorithm.name"]) for run in comparison.runs))
     title = escape(f"{_some(algorithms, 'algorithms')} on {_some(list(comparison.tasks), 'tasks')}")
     count = len(comparison.runs)
     parts = [

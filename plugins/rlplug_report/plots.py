@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from rlplug import printable
 from rlplug_report.comparison import Cell, Comparison
 from rlplug_report.statistics import band
 
@@ -50,7 +51,7 @@ def draw(comparison: Comparison, tasks: list[str], kind: str) -> bytes:
             _curves(by_steps, cells, "steps", styles)
             _curves(by_time, cells, "seconds", styles)
             _scores(scores, cells, styles, key)
-            scores.set_ylabel(f"final {comparison.metric or 'evaluated return'}")
+            scores.set_ylabel(printable(f"final {comparison.metric or 'evaluated return'}"))
         handles = [Line2D([], [], linewidth=2.5, **styles[label]) for label in labels]
         # matplotlib leaves out a label that begins with an underscore.
         names = [f" {label[:110]}" for label in labels]
@@ -109,7 +110,7 @@ def _curves(axes: Any, cells: list[Cell], axis: str, styles: dict[str, Any]) -> 
     axes.set_xlim(left=0)
     axes.set_xlabel("steps" if axis == "steps" else "seconds of training")
     if axis == "steps":
-        axes.set_ylabel(" or ".join(sorted(metrics)))
+        axes.set_ylabel(printable(" or ".join(sorted(metrics))))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlplug import RunRecord, UserError
+from rlplug import RunRecord, UserError, printable, shareable
 from rlplug_report.statistics import Floats
 
 
@@ -20,8 +20,12 @@ class Run:
         self.path, self.settings, self.summary = path, dict(_flat(record.recipe)), record.summary
         if not {"env.id", "algorithm.name"} <= self.settings.keys():
             raise UserError(f"{path / 'recipe.toml'} is not the recipe of a run.")
-        self.task, self.status = str(self.settings["env.id"]), self.summary.get("status", "unfinished")
-        rows, self.findings = record.metrics, record.findings()
+        self.task = printable(str(shareable("env.id", self.settings["env.id"])))
+        self.status, self.has_ended = (
+            printable(str(self.summary.get("status", "unfinished"))),
+            record.has_ended,
+        )
+        rows, self.findings = record.metrics, list(map(printable, record.findings()))
         self.columns = {name for row in rows for name in row}
         self.steps, self.seconds = (rows[-1].get(key, 0) if rows else 0 for key in ("steps", "seconds"))
         spellings = [name for name in sorted(self.columns) if name.lower() == (metric or "").lower()]
@@ -34,8 +38,10 @@ class Run:
         self.weights = np.array([(row.get("episodes") or 1) if is_mean else 1 for row in shown])
         evaluations = [row for row in rows if "eval_return" in row]
         self.best_evaluation = max((row["eval_return"] for row in evaluations), default=-np.inf)
-        last = self.summary if self.status == "finished" else evaluations[-1] if evaluations else {}
-        self.human_percent = last.get("eval_human_normalized_percent") if self.status != "failed" else None
+        last = self.summary if self.has_ended else evaluations[-1] if evaluations else {}
+        self.has_cut_episodes = bool(last.get("eval_episodes_cut"))
+        is_whole = self.status != "failed" and not self.has_cut_episodes
+        self.human_percent = last.get("eval_human_normalized_percent") if is_whole else None
         self.score: float | None = last.get("eval_return_mean", last.get("eval_return"))
         if metric:
             self.score = float(self.values[-max(len(shown) // 10, 1) :].mean()) if shown else None
@@ -80,4 +86,6 @@ def find_runs(paths: list[Path]) -> list[Path]:
 
 def _flat(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tables.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+        yield from (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(printable(prefix + key), value)]
+        )

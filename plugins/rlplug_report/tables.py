@@ -5,7 +5,7 @@ import io
 from statistics import median
 from typing import Any, NamedTuple
 
-from rlplug import as_text
+from rlplug import as_text, printable
 from rlplug_report.comparison import Comparison, differing, show
 from rlplug_report.statistics import Estimate
 
@@ -19,10 +19,7 @@ class Table(NamedTuple):
     """The columns to align on the right."""
 
     def __str__(self) -> str:
-        lines = [
-            ["".join(it if it.isprintable() else "?" for it in cell) for cell in row]
-            for row in (self.head, *self.rows)
-        ]
+        lines = [self.head, *self.rows]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         aligned = (
             "  ".join(
@@ -144,7 +141,6 @@ def details(comparison: Comparison) -> list[Table]:
     tables.append(
         Table("Every run", "", ["Task", "Group", "Seed", "Score", "Steps", "Status"], rows, (2, 3, 4))
     )
-    # A logger's arguments can hold a password, and the page is made to be sent on.
     keys = [key for key in runs[0].settings if not key.startswith(("trainer.logger", "trainer.callbacks"))]
     varying = set(differing(runs, keys))
     rows = [[key, show(runs[0].settings[key])] for key in keys if key not in varying]
@@ -155,7 +151,7 @@ def spreadsheet(comparison: Comparison) -> bytes:
     """A row for each run."""
 
     def inert(cell: Any) -> Any:
-        return as_text(cell) if isinstance(cell, str) else cell
+        return as_text(printable(cell)) if isinstance(cell, str) else cell
 
     text = io.StringIO()
     writer = csv.writer(text)

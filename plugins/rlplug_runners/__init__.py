@@ -20,11 +20,13 @@ def rlplug_runners() -> Iterator[RunnerPlugin]:
         name="sync",
         summary="One learner on each Lightning rank, with averaged gradients",
         implementation="rlplug_runners.sync:SyncRunner",
+        metrics=(),
     )
     yield RunnerPlugin(
         name="hogwild",
         summary="Worker processes that update shared parameters without locks",
         settings=HogwildSettings,
         implementation="rlplug_runners.hogwild:HogwildRunner",
+        metrics=(),
         trial={"runner.workers": 2},
     )

@@ -18,6 +18,11 @@ PLANS: dict[str, Any] = {
     "trainer": {"accelerator": "cpu"},
     "evaluation": {"period": 0},
 }
+SELF_PLAY_METRICS = (
+    *("lr", "grad_norm", "loss_value", "loss_policy", "loss_weights", "entropy", "gate_score", "promotions"),
+    *("games", "game_length", "first_player_result", "draws", "resigned", "false_resignations"),
+    *("resign_threshold", "evaluations", "evaluation_batch", "network_time_share"),
+)
 
 
 def game_plugin(name: str, summary: str, implementation: Any, **more: Any) -> EnvironmentPlugin:
@@ -68,7 +73,9 @@ def rlplug_environments() -> Iterator[EnvironmentPlugin]:
 
 @hookimpl
 def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
-    record = partial(AlgorithmPlugin, defaults=PLANS, libraries=("numba",))
+    record = partial(
+        AlgorithmPlugin, defaults=PLANS, libraries=("numba",), metrics=("actions", "known_pairs")
+    )
     any_actions: Any = ("discrete", "multi-discrete", "continuous")
     game: dict[str, Any] = {"env.id": "tic-tac-toe", "run.target_return": 0.6, "evaluation.period": 1}
     yield record(
@@ -101,6 +108,7 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
         settings=settings.AlphaZeroSettings,
         implementation=f"{__name__}.alphazero.algorithm:AlphaZero",
         actions=("discrete",),
+        metrics=SELF_PLAY_METRICS,
         defaults={
             "runner": {"name": "sync"},
             "network": {"name": "resnet", "batch_norm": True},

@@ -26,10 +26,12 @@ class Engine:
     def answer(self, line: str) -> str | None:
         """None for a line with no command."""
         words = re.sub(r"[\x00-\x08\x0a-\x1f\x7f\ufeff]|#.*", "", line).lower().split()
-        number = words.pop(0) if words and words[0].isdigit() else ""
+        number = words.pop(0) if words and re.fullmatch("[0-9]+", words[0]) else ""
         if not words:
-            return None
+            return f"?{number} unknown command" if number else None
         try:
+            if "\ufffd" in "".join(words):
+                raise Refusal("not UTF-8 text")
             if words[0] not in self.commands:
                 raise Refusal("unknown command")
             command = getattr(self, f"do_{words[0]}")
@@ -124,8 +126,8 @@ def gtp(
     if not hasattr(agent.game, "lead"):
         raise UserError(f"{run} does not play the bundled Go.")
     engine = Engine(agent)
-    for line in sys.stdin:
-        if (answer := engine.answer(line)) is not None:
+    for line in sys.stdin.buffer:
+        if (answer := engine.answer(line.decode(errors="replace"))) is not None:
             print(answer, end="\n\n", flush=True)
         if engine.has_quit:
             return

@@ -35,6 +35,7 @@ class PlayoutAgent(SearchAgent):
         super().__init__(spaces, deterministic, source)
         self.settings, self.base = settings, _load_base(settings.base_policy, spaces)
         self.world = world = self._make_world(source)
+        self.needs_mask &= not isinstance(world, TableWorld) or settings.model == "counts"
         horizon = settings.horizon or (self.game.max_moves if self.game else DEFAULT_HORIZON)
         if isinstance(settings, UctSettings):
             most, exploration, depth = settings.simulations, settings.exploration, horizon
@@ -99,11 +100,11 @@ class PlayoutAgent(SearchAgent):
                 raise UserError(
                     f"counts need Discrete observations and actions, not {spaces}", "algorithm.model"
                 )
-            return TableWorld(int(space.n), spaces.action_counts[0], self.base, None)
+            return TableWorld(spaces, int(space.n), self.base, None)
         if self.game:
             return self.game.world(self.base)
         if (table := source.model()) is not None:
-            return TableWorld(table.states, table.actions, self.base, table)
+            return TableWorld(spaces, table.states, self.base, table)
         return SimulatedWorld(spaces, self.settings.action_levels, self.base)
 
 
@@ -114,8 +115,10 @@ def _load_base(name: str, spaces: Spaces) -> Agent | None:
         base = load(Path(name).expanduser())
     except UserError as error:
         raise UserError(f'should be "random" or a run folder. {error}', "algorithm.base_policy") from error
-    if (base.spaces.observations, base.spaces.action_space) != (spaces.observations, spaces.action_space):
-        raise UserError(f"was trained for {base.spaces}, and not for {spaces}", "algorithm.base_policy")
+    if differences := spaces.differences(base.spaces):
+        raise UserError(
+            f"was trained for another environment: {'; '.join(differences)}", "algorithm.base_policy"
+        )
     if isinstance(base, SearchAgent) and not base.state_dict():
         raise UserError("only plans, and has learned no policy", "algorithm.base_policy")
     return base

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from rlplug import EnvironmentSettings, Fraction, OptimizerSettings, Settings
 
 DEFAULT_HORIZON = 100
+Filters = Annotated[int, Field(gt=0, le=1024)]
 Simulations = Annotated[int, Field(gt=0, le=10_000_000)]
 
 
@@ -82,8 +83,7 @@ class DiscretePlannerSettings(PlannerSettings):
     """Continuous actions are tried on a grid with this many values in each dimension."""
 
     def may_change(self, key: str) -> bool:
-        # A counted model keeps the actions that its base policy took.
-        return key != "model" and (key != "base_policy" or self.model == "true")
+        return key != "model"
 
 
 class RolloutSettings(DiscretePlannerSettings):
@@ -166,7 +166,7 @@ class AlphaZeroSettings(OptimizerSettings):
     """c in the loss (z - v)^2 - pi . log p + c |weights|^2."""
     search_value_weight: Fraction = 0.0
     """The share of the search's own value in the value's target, beside the game's result."""
-    head_filters: tuple[PositiveInt, PositiveInt] = (2, 1)
+    head_filters: tuple[Filters, Filters] = (2, 1)
     """Filters of the 1 x 1 convolutions that begin the policy's head and the value's."""
     value_hidden: Annotated[int, Field(gt=0, le=65_536)] = 256
     """Units in the value head's hidden layer."""

@@ -1,12 +1,13 @@
 """Compiled rules for a finite decision process: a known one, or one that is counted from experience."""
 
+import random
 import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rlplug import Agent, Array, TransitionTable
+from rlplug import Agent, Array, Spaces, TransitionTable
 from rlplug.kit import generator, kernel, uniform
 from rlplug_search.worlds import World
 
@@ -67,18 +68,21 @@ def moves(table: Table, out: Array) -> int:
 
 
 @kernel
-def pick(table: Table, random: Array) -> int:
-    move = table.base[table.here[0], int(uniform(random) * table.base.shape[1])]
+def pick(table: Table, luck: Array) -> int:
+    move = table.base[table.here[0], int(uniform(luck) * table.base.shape[1])]
     while move < 0 or not table.allowed[table.here[0], move]:
-        move = int(uniform(random) * table.allowed.shape[1])
+        move = int(uniform(luck) * table.allowed.shape[1])
     return move
 
 
 class TableWorld(World):
     """Roots are the numbers of states. Without a `known` table it begins empty, and is told what happens."""
 
-    def __init__(self, states: int, actions: int, base: Agent | None, known: TransitionTable | None) -> None:
-        self.width, self.base, self.row_count = actions, base, 0
+    def __init__(
+        self, spaces: Spaces, states: int, base: Agent | None, known: TransitionTable | None
+    ) -> None:
+        self.spaces, self.base, self.row_count = spaces, base, 0
+        self.width = actions = spaces.action_counts[0]
         pairs = np.ones((states, actions), bool), np.full((states, actions), -1), np.zeros((states, actions))
         types = np.int64, np.int64, np.float64, np.float64, np.bool_
         rows = [np.zeros(1, kind) for kind in types]
@@ -119,7 +123,7 @@ class TableWorld(World):
         table.rewards[row] += (reward - table.rewards[row]) / table.weights[row]
 
     def state_dict(self) -> dict[str, Any]:
-        counted = ("allowed", "heads", "totals", "base", *ROWS)
+        counted = ("allowed", "heads", "totals", *ROWS)
         return {name: torch.from_numpy(getattr(self.work, name)) for name in counted}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -129,20 +133,34 @@ class TableWorld(World):
         if (
             any(getattr(table, name).shape != (rows,) for name in ROWS)
             or {table.allowed.shape, table.heads.shape, table.totals.shape} != {self.work.allowed.shape}
-            or len(table.base) != len(table.allowed)
-            or not (table.allowed.any(1).all() and table.base.size and table.base.max() < self.width)
+            or not table.allowed.any(1).all()
             or not (table.heads.max() < rows and np.array_equal(is_listed, table.totals > 0))
             or not (table.links < np.maximum(np.arange(rows), 1)).all()
             or not 0 <= table.next_states.min() <= table.next_states.max() < len(table.allowed)
         ):
             raise ValueError("the counts are not those of this environment")
         self.work, self.row_count = table, int(np.count_nonzero(table.weights))
+        # The base policy's actions are asked for again, since it may be another now.
+        met = np.union1d(is_listed.any(1).nonzero()[0], table.next_states[: self.row_count])
+        for state in met.tolist() if self.base else ():
+            self.see(state, None)
 
     def _ask_base(self, state: int) -> None:
         assert self.base is not None
-        mask = self.work.allowed[state] if self.base.spaces.masked else None
-        observation = state + int(getattr(self.base.spaces.observation_space, "start", 0))
-        first_action = int(getattr(self.base.spaces.action_space, "start", 0))
+        own, theirs = self.spaces, self.base.spaces
+        observation: Any = state + int(getattr(theirs.observation_space, "start", 0))
+        mask, order = self.work.allowed[state], np.arange(self.width)
+        if (
+            own.state_names and own.action_names and theirs.action_names
+        ):  # its file may have had another order
+            observation = own.state_names[state]
+            order = np.array([own.action_names.index(name) for name in theirs.action_names])
+        generators = random.getstate(), torch.get_rng_state()
         for sample in range(self.work.base.shape[1]):
+            random.seed(seed := state * BASE_SAMPLES + sample)  # so that a resumed run gets the same answers
+            torch.default_generator.manual_seed(seed)
             self.base.reset()
-            self.work.base[state, sample] = self.base.act(observation, mask=mask) - first_action
+            action = self.base.act(observation, mask=mask[order] if theirs.masked else None)
+            self.work.base[state, sample] = order[action - int(getattr(theirs.action_space, "start", 0))]
+        random.setstate(generators[0])
+        torch.set_rng_state(generators[1])

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rlplug import PluginOption, RunArgument, RunRecord, TrustOption, UserError, load
+from rlplug import PluginOption, RunArgument, RunRecord, TrustOption, UserError, load, say
 
 if TYPE_CHECKING:
     from rlplug_search.agent import Thought
@@ -35,14 +35,14 @@ def play(
     """Play a game against an agent, and see what it thinks of its moves."""
     agent = load_player(run, simulations, files, trust)
     position, turns = agent.game.new(), list[Any]()
-    print(f"You move {'second' if second else 'first'}. {HELP}")
+    say(f"You move {'second' if second else 'first'}. {HELP}")
     while position.result is None:
         if position.player != second:
             (thought,) = agent.think([position])
-            print(f"\n{describe(thought, position)}\nThe agent plays {_name(position, thought.choose())}.")
+            say(f"\n{describe(thought, position)}\nThe agent plays {_name(position, thought.choose())}.")
             position = position.play(thought.choose())
             continue
-        print(f"\n{position}")
+        say(f"\n{position}")
         match _ask(position, agent, bool(turns)):
             case "quit":
                 return
@@ -52,7 +52,7 @@ def play(
                 turns.append(position)
                 position = position.play(move)
     own = position.result * (1 - 2 * second)
-    print(f"\n{position}\n{'You win' if own > 0 else 'The agent wins' if own < 0 else 'It is a draw'}.")
+    say(f"\n{position}\n{'You win' if own > 0 else 'The agent wins' if own < 0 else 'It is a draw'}.")
 
 
 def describe(thought: "Thought", position: "Position") -> str:
@@ -78,16 +78,16 @@ def _ask(position: "Position", agent: Any, can_undo: bool) -> int | str:
         try:
             typed = "".join(input("Your move: ").lower().split())
         except EOFError:
-            print()
+            say()
             return "quit"
         if typed in moves:
             return moves[typed]
         if typed in ("quit", "exit", "resign") or (typed == "undo" and can_undo):
             return "undo" if typed == "undo" else "quit"
         if typed == "hint":
-            print(describe(agent.think([position])[0], position))
+            say(describe(agent.think([position])[0], position))
         elif typed == "undo":
-            print("You have no move to take back.")
+            say("You have no move to take back.")
         else:
             complaint = "" if typed == "moves" else f"{typed!r} is not a legal move. {HELP}\n"
-            print(f"{complaint}Legal moves: {', '.join(names.values())}")
+            say(f"{complaint}Legal moves: {', '.join(names.values())}")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlplug import Stopped, TrainingError, UserError, check, run
+from rlplug import Stopped, TrainingError, UserError, check, notice, run
 
 
 def plan(pipe: Any, recipes: list[dict[str, Any]], files: list[Path]) -> None:
@@ -40,8 +40,9 @@ def train(tables: dict[str, Any], folder: Path, files: list[Path], cores: int, g
         sys.exit(128 + stop.signal)
     except Exception as error:
         if not isinstance(error, UserError | TrainingError):
-            traceback.print_exc()
-        print(f"error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+            notice(str(TrainingError(traceback.format_exc())))
+        message = TrainingError(" ".join(str(error).split()) or type(error).__name__)  # which hides secrets
+        notice(f"error: {message}")
         sys.exit(2 if isinstance(error, UserError) else 1)
 
 

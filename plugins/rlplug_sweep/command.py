@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rlplug import PluginOption, SetOption, TrainingError, UserError, parse_assignment, read_recipe
+from rlplug import PluginOption, SetOption, TrainingError, UserError, parse_assignment, read_recipe, say
 from rlplug_report.command import report
 from rlplug_sweep import MOST_RUNS, SweepSettings, dotted
 from rlplug_sweep.grids import folder_name, of_runs, run_grid
@@ -55,9 +55,14 @@ def sweep(
 
         Search(sweeper, base, settings).run()
     else:
-        run_grid(sweeper, base, settings)
+        run_grid(
+            sweeper,
+            base,
+            settings,
+            {key: it for key, it in dotted(overrides).items() if key == "run.target_return"},
+        )
         if begun := [job.folder for job in sweeper.outcomes if (job.folder / "recipe.toml").exists()]:
-            print()
+            say()
             varied = {*settings.grid, *(key for variant in settings.variants.values() for key in variant)}
             report(begun, metric=settings.metric, page=folder / "report.html", varied=varied)
     if failed := [job.name for job, outcome in sweeper.outcomes.items() if outcome == "failed"]:

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import re
+from fnmatch import fnmatchcase
 from itertools import product
 from math import prod
 from typing import Any
 
-from rlplug import Plan, UserError, read_recipe
+from rlplug import Plan, RunRecord, UserError, read_recipe, say, suggest
 from rlplug_sweep import MOST_RUNS, SweepSettings, dotted
 from rlplug_sweep.pool import Job
 from rlplug_sweep.sweeper import Sweeper
@@ -51,7 +52,8 @@ def folder_name(label: str) -> str:
     return name if is_plain else f"{name}-{hashlib.sha256(label.encode()).hexdigest()[:6]}"
 
 
-def run_grid(sweeper: Sweeper, base: dict[str, Any], settings: SweepSettings) -> None:
+def run_grid(sweeper: Sweeper, base: dict[str, Any], settings: SweepSettings, kept: dict[str, Any]) -> None:
+    """`kept` has settings that hold also where the sweep changes the environment."""
     seeds, grid, variants = seeds_of(settings, base), settings.grid, settings.variants or {"": {}}
     if (count := len(seeds) * len(variants) * prod(map(len, grid.values()))) > MOST_RUNS:
         raise UserError(f"This sweep has {count:,} runs, and one can have {MOST_RUNS:,}.")
@@ -64,7 +66,7 @@ def run_grid(sweeper: Sweeper, base: dict[str, Any], settings: SweepSettings) ->
             folder_name(",".join(filter(None, parts))),
             dotted(own) | dict(zip(grid, values, strict=True)),
         )
-        groups[name] = jobs_of(sweeper, name, changed(base, tables), seeds)
+        groups[name] = jobs_of(sweeper, name, changed(base, kept | tables), seeds)
     open_groups = {name: jobs for name, jobs in groups.items() if not all([*map(sweeper.is_done, jobs)])}
     plans = dict(
         zip(open_groups, sweeper.pool.plan([it[0].tables for it in open_groups.values()]), strict=True)
@@ -73,11 +75,30 @@ def run_grid(sweeper: Sweeper, base: dict[str, Any], settings: SweepSettings) ->
     if len(faults) == len(groups):
         name, fault = next(iter(faults.items()))
         raise UserError(f"{name}: {fault}" if name else fault)
-    print(f"{len(groups) * len(seeds):,} runs in {sweeper.folder}", flush=True)
+    if settings.metric and len(plans) == len(groups):
+        _require_logged(
+            settings.metric, {it for plan in plans.values() if isinstance(plan, Plan) for it in plan.metrics}
+        )
+    say(f"{len(groups) * len(seeds):,} runs in {sweeper.folder}")
     with sweeper.opened():
         sweeper.total = len(groups) * len(seeds)
         # Seed by seed, so that an early report already has every group.
         for jobs in zip(*groups.values(), strict=True):
             for name, job in zip(groups, jobs, strict=True):
                 sweeper.add(job, plans.get(name))
-        sweeper.run()
+        firsts = [jobs[0] for jobs in groups.values()]
+
+        def look_for_metric() -> None:
+            """A plugin need not list its metrics, and then each group's first run shows them."""
+            if settings.metric and firsts and all(sweeper.outcomes.get(job) == "finished" for job in firsts):
+                rows = (row for job in firsts for row in RunRecord(job.folder).metrics)
+                _require_logged(settings.metric, {name for row in rows for name in row})
+                firsts.clear()
+
+        sweeper.run(look_for_metric)
+
+
+def _require_logged(metric: str, names: set[str]) -> None:
+    if not any(metric.lower() == name.lower() or fnmatchcase(metric.lower(), name.lower()) for name in names):
+        advice = suggest(metric, (name for name in names if "*" not in name), listed=40)
+        raise UserError(f"sweep.metric: no run of this sweep logs {metric!r}. {advice}")

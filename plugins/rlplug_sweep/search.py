@@ -7,7 +7,7 @@ from typing import Any
 
 import tomli_w
 
-from rlplug import RunRecord, TrainingError, UserError
+from rlplug import RunRecord, TrainingError, UserError, say
 from rlplug_sweep import Range, SweepSettings
 from rlplug_sweep.grids import changed, jobs_of, seeds_of, show
 from rlplug_sweep.pool import Job
@@ -49,7 +49,7 @@ class Search:
         plans = sweeper.pool.plan([changed(self.base, end) for end in ends])
         if all(isinstance(plan, str) for plan in plans):
             raise UserError(str(plans[0]))
-        print(f"{settings.trials:,} trials in {sweeper.folder}", flush=True)
+        say(f"{settings.trials:,} trials in {sweeper.folder}")
         with sweeper.opened():
             self._open_study()
             # Trials that failed before are made up for, since their cause may have been mended.
@@ -69,9 +69,9 @@ class Search:
         path.write_text(
             f"# Trial {best.number} of a search.\n\n{tomli_w.dumps(changed(self.base, changes))}", "utf-8"
         )
-        print(f"\nTrial {best.number} is the best, with a mean return of {best.value:,.2f}:")
-        print("\n".join(f"  {key} = {show(value)}" for key, value in changes.items()))
-        print(f"It was picked for that score, so try it on other seeds: rlplug sweep {path} --seeds 100-104")
+        say(f"\nTrial {best.number} is the best, with a mean return of {best.value:,.2f}:")
+        say("\n".join(f"  {key} = {show(value)}" for key, value in changes.items()))
+        say(f"It was picked for that score, so try it on other seeds: rlplug sweep {path} --seeds 100-104")
 
     def _open_study(self) -> None:
         settings = self.settings
@@ -113,10 +113,7 @@ class Search:
     def _begin(self, trial: optuna.Trial) -> None:
         changes = self._changes(trial)
         tables = changed(self.base, changes)
-        print(
-            f"trial-{trial.number}: {', '.join(f'{key} = {show(it)}' for key, it in changes.items())}",
-            flush=True,
-        )
+        say(f"trial-{trial.number}: {', '.join(f'{key} = {show(it)}' for key, it in changes.items())}")
         self.trials[trial] = jobs = jobs_of(self.sweeper, f"trial-{trial.number}", tables, self.seeds)
         (plan,) = self.sweeper.pool.plan([tables])
         for job in jobs:
@@ -141,7 +138,7 @@ class Search:
             if index not in self.study.get_trials(False)[trial.number].intermediate_values:
                 trial.report(scores[index], index)
             self._reported[trial] = index + 1
-            if index and None in outcomes and trial.should_prune():  # one evaluation says too little
+            if index and trial.should_prune():  # one evaluation says too little
                 self._pruned.add(trial)
         for job in jobs if trial in self._pruned else ():
             self.sweeper.prune(job)
@@ -149,7 +146,8 @@ class Search:
         if None in outcomes:
             return
         del self.trials[trial]
-        if set(outcomes) == {"finished"}:
+        # A run may end before it is next looked at, and the verdict must not depend on that.
+        if set(outcomes) == {"finished"} and trial not in self._pruned:
             summaries = [RunRecord(job.folder).summary for job in jobs]
             trial.set_user_attr("steps", fmean(it["steps"] for it in summaries))
             self.study.tell(trial, fmean(it["eval_return_mean"] for it in summaries))

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rlplug import STOP_SIGNALS, Plan, RunRecord, Stopped, UserError
+from rlplug import STOP_SIGNALS, Plan, RunRecord, Stopped, UserError, say
 from rlplug_sweep import dotted
 from rlplug_sweep.pool import Job, Pool
 
@@ -62,7 +62,7 @@ class Sweeper:
         now = json.loads(json.dumps(dotted(job.tables), default=str))
         if changed := [key for key in before | now if before.get(key) != now.get(key)]:
             raise UserError(f"{job.folder} holds a run with another {changed[0]}. Choose another --out.")
-        return RunRecord(job.folder).summary.get("status") == "finished"
+        return RunRecord(job.folder).has_ended
 
     def add(self, job: Job, plan: Plan | str | None) -> None:
         """`plan` may be what is wrong with the job."""
@@ -130,7 +130,8 @@ class Sweeper:
         self._drop_buffer(job)
         summary = RunRecord(job.folder).summary
         score, steps, seconds = summary["eval_return_mean"], summary["steps"], summary["seconds"]
-        self._tell(job, "finished", f"return {score:,.2f} after {steps:,} steps in {seconds:,.0f} s")
+        doubt = "" if summary["status"] == "finished" else f", {summary['status']}"
+        self._tell(job, "finished", f"return {score:,.2f} after {steps:,} steps in {seconds:,.0f} s{doubt}")
 
     def _drop_buffer(self, job: Job) -> None:
         if self.drops_buffers and (job.folder / "checkpoints/parts").is_dir():
@@ -138,10 +139,7 @@ class Sweeper:
 
     def _tell(self, job: Job, outcome: str, details: str = "") -> None:
         self.outcomes[job] = outcome
-        print(
-            f"[{len(self.outcomes)}/{self.total}] {job.name} {outcome}{': ' * bool(details)}{details}",
-            flush=True,
-        )
+        say(f"[{len(self.outcomes)}/{self.total}] {job.name} {outcome}{': ' * bool(details)}{details}")
 
     def _stop(self, number: int, frame: Any = None) -> None:
         """A second Ctrl-C gives up saving."""

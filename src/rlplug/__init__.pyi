@@ -8,6 +8,8 @@ from .api import preload as preload
 from .api import read_recipe as read_recipe
 from .api import resume as resume
 from .api import run as run
+from .console import notice as notice
+from .console import say as say
 from .environment import EnvironmentSource as EnvironmentSource
 from .environment import VectorEnv as VectorEnv
 from .errors import Stopped as Stopped
@@ -47,8 +49,10 @@ from .options import RunArgument as RunArgument
 from .options import SetOption as SetOption
 from .options import TrustOption as TrustOption
 from .output import as_text as as_text
+from .output import printable as printable
 from .output import require_output as require_output
 from .plugin import API_VERSION as API_VERSION
+from .plugin import GRADIENT_METRICS as GRADIENT_METRICS
 from .plugin import AdvisorPlugin as AdvisorPlugin
 from .plugin import AlgorithmPlugin as AlgorithmPlugin
 from .plugin import BufferPlugin as BufferPlugin
@@ -65,10 +69,15 @@ from .settings import GradientSettings as GradientSettings
 from .settings import NetworkSettings as NetworkSettings
 from .settings import OptimizerSettings as OptimizerSettings
 from .settings import Settings as Settings
+from .settings import Widths as Widths
 from .setup import Setup as Setup
+from .sharing import shareable as shareable
+from .sharing import variables_in as variables_in
+from .sharing import with_variables as with_variables
 from .spaces import Array as Array
 from .spaces import Arrays as Arrays
 from .spaces import Spaces as Spaces
+from .spreadsheets import Spreadsheet as Spreadsheet
 from .step import Simulator as Simulator
 from .step import Step as Step
 from .transition_table import TransitionTable as TransitionTable

@@ -23,6 +23,10 @@ class Agent(ABC):
         self.spaces = spaces
         self.deterministic = deterministic
         """Whether `act` takes the best action when it is not told."""
+        self.needs_mask = spaces.masked
+        """Whether it has to be told which actions are allowed."""
+        self.preprocessing: list[str] = []
+        """What its run put between the bare environment and it, which a caller must apply too."""
         self._first = True
 
     def reset(self) -> None:
@@ -58,12 +62,17 @@ class Agent(ABC):
 
     def _encode(self, observation: Any, mask: Any) -> Arrays:
         spaces = self.spaces
+        if isinstance(observation, str) and observation in (spaces.state_names or ()):
+            observation = (spaces.state_names or ()).index(observation)
         try:
-            arrays = spaces.encode([observation])
-        except (ValueError, TypeError, LookupError) as error:
-            raise ValueError(f"Expected one observation from {spaces.observation_space}") from error
+            spaces.check(observation)
+        except ValueError as error:
+            raise ValueError(f"Expected one observation, but {error}") from None
         if mask is None and spaces.masked and isinstance(observation, Mapping):
             mask = observation.get("action_mask", None)
+        if mask is None and self.needs_mask:
+            raise ValueError("This agent was trained with action masks. Pass the environment's as mask=")
+        arrays = spaces.encode([observation])
         return arrays if mask is None else arrays | {"action_mask": spaces.encode_mask(mask)[None]}
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """The Python API. It imports torch only once the recipe's keys have been checked."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from importlib import import_module
 from math import prod
@@ -26,7 +26,6 @@ from rlplug.recipe.validation import (
 )
 from rlplug.record import RunRecord
 from rlplug.registry import PluginSource
-from rlplug.trust import refuse
 from rlplug.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -62,6 +61,8 @@ class Plan(NamedTuple):
     """Workers or ranks on this machine."""
     memory: int
     """An estimate, in bytes."""
+    metrics: Sequence[str] = ("*",)
+    """The columns that metrics.csv may have. A * stands for those that a plugin does not list."""
 
 
 def read_recipe(
@@ -81,7 +82,8 @@ def check(
 ) -> Plan:
     """Builds the environment and the agent, without training. Bad input raises `UserError`."""
     job = check_draft(read_draft(recipe, overrides, plugins=plugins, env=env))
-    return Plan(job.setup.recipe.tables(), job.setup.recipe.learners_per_node, job.memory)
+    resolved = job.setup.recipe
+    return Plan(resolved.tables(), resolved.learners_per_node, job.memory, resolved.metric_names())
 
 
 def check_draft(draft: Draft) -> "Job":
@@ -222,9 +224,8 @@ def run_draft(
         elif out is not None:
             if is_first_rank(recipe.ranks):
                 run_folder.lock(out, stack)
-            if run_folder.checkpoint_path(out, "latest").exists():
+            if not run_folder.is_false_start(out):
                 return _continue(out, draft, quiet, trust, True, stack)
-            run_folder.require_false_start(out)
         runner, watchdog = _start(recipe, stack)
         stack.enter_context(quiet_libraries())
         from rlplug.job import prepare
@@ -237,19 +238,7 @@ def run_draft(
 
 
 def resume_folder(folder: Path, asked: Draft, quiet: bool, trust: bool) -> Run | None:
-    if not run_folder.checkpoint_path(folder, "latest").exists() and (folder / "recipe.toml").is_file():
-        # It ended before its first checkpoint, so there is no signature to go by.
-        draft = Draft(str(folder), registry=asked.registry)
-        draft.read(folder / "recipe.toml")
-        if not trust:
-            refuse(folder, validate(draft).named_code())
-        for key, origin in asked.origins.items():
-            table, _, name = key.partition(".")
-            if name:
-                draft.override(key, asked.tables[table].get(name), origin)
-        draft.env_function = asked.env_function
-        return run_draft(draft, folder, quiet, resume=True)
-    run_folder.find_checkpoint(folder, "latest")
+    run_folder.require_resumable(folder)
     adopt_layout(asked)
     limit_spinning()
     with ExitStack() as stack:
@@ -261,18 +250,22 @@ def resume_folder(folder: Path, asked: Draft, quiet: bool, trust: bool) -> Run |
 def _continue(
     folder: Path, asked: Draft, quiet: bool, trust: bool, is_whole: bool, stack: ExitStack
 ) -> Run | None:
+    run_folder.require_resumable(folder)
     stack.enter_context(quiet_libraries())
-    from rlplug.job import read_agent_state
     from rlplug.resuming import prepare_resume
 
     job = stack.enter_context(closing(prepare_resume(folder, asked, trust, is_whole)))
-    recipe, summary = job.setup.recipe, RunRecord(folder).summary
+    recipe, record = job.setup.recipe, RunRecord(folder)
     assert job.resumes is not None and job.agent is not None
-    if summary.get("status") == "finished" and not job.resumes.is_changed:
+    if record.has_ended and not job.resumes.is_changed:
         if not quiet and is_first_rank(recipe.ranks):
-            notice(f"{folder} has finished, after {summary['steps']:,} steps. A higher run.steps extends it.")
-        job.agent.load_state_dict(read_agent_state(str(folder)))
+            end = "finished" if record.summary["status"] == "finished" else "not converged"
+            notice(f"{folder} has {end}, after {record.summary['steps']:,} steps. A higher limit extends it.")
+        job.agent.load_state_dict(
+            run_folder.read_checkpoint(run_folder.find_checkpoint(folder, None))["agent"]
+        )
         return Run(folder, job.agent)
+    record.metrics  # noqa: B018 - if they cannot be read, it is said before anything has changed
     check_processes(recipe, asked)
     runner, watchdog = _start(recipe, stack)
     from rlplug.training.trainer import train

@@ -14,7 +14,7 @@ import typer
 
 from rlplug import listings
 from rlplug.api import check_draft, given, open_run, resume_folder, run_draft
-from rlplug.console import notice, quiet_libraries, reserve_stdout
+from rlplug.console import notice, quiet_libraries, reserve_stdout, say
 from rlplug.errors import Stopped, TrainingError, UserError
 from rlplug.options import CheckpointOption, PluginOption, RunArgument, SetOption, TrustOption
 from rlplug.recipe.files import Draft, parse_assignment
@@ -96,7 +96,7 @@ def evaluate(
         saved = open_run(run, checkpoint, _draft({}, None, files), trust, changes)
         score = saved.evaluate(on_frame)
     text = f"Evaluated return of the agent from step {saved.steps:,}: {score}"
-    print(json.dumps(score.to_json() | {"steps": saved.steps}) if as_json else text, file=output, flush=True)
+    say(json.dumps(score.to_json() | {"steps": saved.steps}) if as_json else text, output)
 
 
 @app.command()
@@ -119,9 +119,10 @@ def check(
             return check_by_name(recipe, dict(map(parse_assignment, assignments or [])), files or [])
     output = reserve_stdout() if show else sys.stdout
     resolved = check_draft(_draft(recipe, assignments, files)).setup.recipe
-    print(
-        resolved.to_toml() if show else f"{recipe} is valid: {resolved.describe()}", file=output, flush=True
-    )
+    if show:
+        print(resolved.to_toml(), file=output, flush=True)
+    else:
+        say(f"{recipe} is valid: {resolved.describe()}")
     return None
 
 
@@ -188,6 +189,9 @@ def main() -> None:
             raise  # an environment's own, whose traceback its author needs
         if isinstance(error, Stopped):
             headline, code = f"Stopped by {signal.Signals(error.signal).name}.", 128 + error.signal
+        elif isinstance(error, OSError):
+            limit = ", beyond the limit on a file's size (ulimit -f)" * (error.errno == errno.EFBIG)
+            headline, code = f"error: Cannot write {error.filename or 'a file'}: {error.strerror}{limit}.", 1
         else:
             headline, code = f"error: {error}", 2 if isinstance(error, UserError) else 1
         notice("\n".join([headline, *getattr(error, "__notes__", [])]))

@@ -8,11 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+from rlplug.output import printable
+
 LIBRARY_FILE = re.compile(r"-packages[\\/](lightning|torch|torchrl|tensordict)[\\/]")
 
 
+def say(message: str = "", file: TextIO | None = None) -> None:
+    """Prints lines, which may hold a user's text."""
+    print("\n".join(map(printable, message.split("\n"))), file=file, flush=True)
+
+
 def notice(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    say(message, sys.stderr)
 
 
 @contextmanager

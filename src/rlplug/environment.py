@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
@@ -37,7 +38,17 @@ class VectorEnv(EnvBase):
         """Copies whose episodes an evaluation no longer counts, so that a search need not work on them."""
         self._seed: int | None = None
         self._upcoming: Arrays = {}
+        self._describe_to_torchrl()
 
+    def follow_spaces(self, spaces: Spaces) -> None:
+        """From now on its arrays have the order and the scales that the run's agent knows."""
+        before = self.spaces.observations
+        self.spaces.follow(spaces)
+        if before != self.spaces.observations:
+            self._describe_to_torchrl()
+
+    def _describe_to_torchrl(self) -> None:
+        spaces, num_envs = self.spaces, self.num_envs
         observations = {
             key: Unbounded((num_envs, *field.shape), dtype=torch.uint8 if field.is_image else torch.float32)
             for key, field in spaces.observations.items()
@@ -98,11 +109,15 @@ class VectorEnv(EnvBase):
         """One copy as it is now, for an agent that plans."""
         raise UserError("its state cannot be copied, so no agent can plan in it", "env.id")
 
-    def restart(self, seed: int | None) -> Arrays:
+    def reset_for_one_episode(self, seed: int) -> Arrays:
+        """`reset_arrays` for an evaluation, which looks at no copy again once its episode has ended."""
+        return self.reset_arrays(seed)
+
+    def restart(self, seed: int | None, for_one_episode: bool = False) -> Arrays:
         """`reset_arrays`, forgetting the episodes under way."""
         self.tally.forget_unfinished()
         self.idle.clear()
-        return self.reset_arrays(seed)
+        return self.reset_for_one_episode(seed or 0) if for_one_episode else self.reset_arrays(seed)
 
     def take_episodes(self) -> list[Episode]:
         """The episodes that have ended since the last call."""
@@ -146,8 +161,18 @@ class EnvironmentSource(ABC):
     constructor also gets the function that makes the environment, if `rlplug.run` was given one.
     """
 
+    may_remember_episodes = False
+    """True if an episode may depend on those that its copy has played before, and not on its seed alone."""
+
     def __init__(self, settings: Any) -> None:
         self.settings = settings
+
+    def follow_spaces(self, spaces: Spaces) -> None:  # noqa: B027
+        """Tells it the spaces of the run's agent, before it makes the environments that the agent meets."""
+
+    def evaluation_copies(self) -> int:
+        """How many copies an evaluation plays side by side, if the recipe does not say."""
+        return int(self.settings.num_envs)
 
     @abstractmethod
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
@@ -177,6 +202,33 @@ class EnvironmentSource(ABC):
         """Called when the run is over."""
 
 
+def require_fit(own: Spaces, saved: Spaces, key: str | None = None) -> None:
+    if differences := own.differences(saved):
+        raise UserError(
+            f"is not the environment that the agent was trained on: {'; '.join(differences)}", key
+        )
+
+
+def make_bound(make: Callable[[], VectorEnv], spaces: Spaces, is_first_copy: bool) -> VectorEnv:
+    """Environments for an agent that has these spaces."""
+    try:
+        env = make()
+    except Exception as error:
+        if is_first_copy or isinstance(error, UserError):
+            raise
+        raise UserError(
+            f"a further copy could not be made, though the first could ({type(error).__name__}: {error}). "
+            "If there can be only one, set env.single_instance; if one in each process, env.subprocess.",
+            "env.id",
+        ) from error
+    with ExitStack() as on_failure:
+        on_failure.callback(env.close)
+        require_fit(env.spaces, spaces, "env.id")
+        env.follow_spaces(spaces)
+        on_failure.pop_all()
+    return env
+
+
 class SoleInstance(EnvironmentSource):
     """Lends one environment to all who ask, for a simulator that cannot be opened twice."""
 
@@ -190,6 +242,9 @@ class SoleInstance(EnvironmentSource):
             self._env = self.source.make(1, cores=cores, training=True)
             self._env.close = lambda **_: None  # type: ignore[method-assign]
         return self._env
+
+    def follow_spaces(self, spaces: Spaces) -> None:
+        self.source.follow_spaces(spaces)
 
     def describe_episodes(self, episodes: list[Episode]) -> dict[str, float]:
         return self.source.describe_episodes(episodes)

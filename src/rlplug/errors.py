@@ -3,17 +3,31 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+secrets_read: dict[str, str] = {}
+"""The values of the environment variables that a recipe has named, with what to show in their place."""
+
+
+def without_secrets(message: str) -> str:
+    """An environment's own error may quote its arguments."""
+    for secret, name in secrets_read.items():
+        if len(secret) > 3:
+            message = message.replace(secret, name).replace(repr(secret)[1:-1], name)
+    return message
+
 
 class UserError(Exception):
     """Bad input, found before training. `key` is the recipe key at fault, such as "env.id"."""
 
     def __init__(self, message: str, key: str | None = None) -> None:
-        super().__init__(message)
+        super().__init__(without_secrets(message))
         self.key = key
 
 
 class TrainingError(Exception):
     """A run failed, and the message says all that is known about why."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
 
 
 class Stopped(BaseException):

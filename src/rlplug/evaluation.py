@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean, pstdev
 from typing import Any
 
 import numpy as np
 
 from rlplug.agent import Agent
-from rlplug.environment import EnvironmentSource, VectorEnv
-from rlplug.learner import Episode
+from rlplug.environment import EnvironmentSource, VectorEnv, make_bound
+from rlplug.learner import Episode, info_means
 from rlplug.machine import seed_globally, usable_cores
-from rlplug.recipe.tables import EvaluationSettings
-from rlplug.setup import private_randomness
+from rlplug.setup import Setup, private_randomness
 
 
 @dataclass(frozen=True)
@@ -52,25 +52,37 @@ class Score:
 class Evaluator:
     """Keeps its environments between evaluations, since some are slow to start."""
 
-    def __init__(self, source: EnvironmentSource, settings: EvaluationSettings, on_frame: Any = None) -> None:
-        self.source, self.settings, self._on_frame = source, settings, on_frame
+    def __init__(self, setup: Setup, source: EnvironmentSource, on_frame: Any = None) -> None:
+        self.setup, self.source, self._on_frame = setup, source, on_frame
+        self.settings = setup.recipe.evaluation
         self._env: VectorEnv | None = None
+        self._has_played = False
 
-    def open(self) -> VectorEnv:
+    def open(self, is_first_copy: bool = True) -> VectorEnv:
         if self._env is None:
-            count = min(self.settings.episodes, self.source.settings.num_envs)
+            source, is_given = self.source, "num_envs" in map(str.lower, self.settings.env)
+            count = min(
+                self.settings.episodes, source.settings.num_envs if is_given else source.evaluation_copies()
+            )
+            make = partial(source.make, count, cores=usable_cores(), training=False)
+            make = make if self._on_frame is None else partial(source.make_filmed, self._on_frame)
             with private_randomness():
-                if self._on_frame is None:
-                    self._env = self.source.make(count, cores=usable_cores(), training=False)
-                else:
-                    self._env = self.source.make_filmed(self._on_frame)
+                seed_globally(self.setup.seed("evaluation environments"))  # a constructor may draw a map
+                self._env = make_bound(make, self.setup.spaces, is_first_copy)
         return self._env
+
+    def final_score(self, agent: Agent, poll: Callable[[], None] = lambda: None) -> Score:
+        """On episodes that no earlier evaluation has chosen by, and that any later one can repeat."""
+        if self._has_played and self.source.may_remember_episodes:
+            self.close()
+        return self.score(agent, self.setup.seed("final evaluation"), poll)
 
     def score(self, agent: Agent, seed: int, poll: Callable[[], None] = lambda: None) -> Score:
         """`poll` is called at every step, and may raise to give up. Training's randomness is untouched."""
         with private_randomness():
             seed_globally(seed)
             agent.watch(env := self.open())
+            self._has_played = True
             episodes: list[Episode] = []
             cut = 0
             # Each environment plays one episode a round. Taking the first to finish would favour short ones.
@@ -79,13 +91,14 @@ class Evaluator:
                 episodes += sorted(finished + unfinished, key=lambda episode: episode.env_index)
                 cut += len(unfinished)
         returns = [episode.score for episode in episodes]
-        views = self.source.describe_episodes(episodes)
+        # A normalised score, or a count of wins, means nothing for games that were not played out.
+        views = info_means(episodes) if cut else self.source.describe_episodes(episodes)
         return Score(returns, [episode.length for episode in episodes], cut, views)
 
     def _round(
         self, env: VectorEnv, agent: Agent, seed: int, wanted: int, poll: Callable[[], None]
     ) -> tuple[list[Episode], list[Episode]]:
-        observation, first = env.restart(seed), np.ones(env.num_envs, dtype=bool)
+        observation, first = env.restart(seed, for_one_episode=True), np.ones(env.num_envs, dtype=bool)
         playing, finished = set(range(min(wanted, env.num_envs))), []
         for _ in range(self.settings.max_steps):
             poll()
@@ -103,5 +116,6 @@ class Evaluator:
         return finished, [env.tally.episode_so_far(index) for index in playing]
 
     def close(self) -> None:
-        if self._env is not None:
-            self._env.close()
+        env, self._env = self._env, None
+        if env is not None:
+            env.close()

@@ -1,29 +1,31 @@
 """Resolves a recipe against its environment and this machine. Every mistake is found here or before."""
 
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
-import numpy as np
 import torch
 
 from rlplug.agent import Agent
 from rlplug.console import notice
-from rlplug.environment import EnvironmentSource, SoleInstance, VectorEnv
-from rlplug.errors import TrainingError, UserError
+from rlplug.environment import EnvironmentSource, SoleInstance, require_fit
+from rlplug.errors import UserError
 from rlplug.gradient.native import has_compiler
 from rlplug.lightning_extras import find_extras
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Choice, Recipe
 from rlplug.recipe.validation import blame, evaluation_env_settings, least_memory, validate
 from rlplug.registry import Registry
-from rlplug.run_folder import find_checkpoint, read_checkpoint
-from rlplug.setup import Setup, private_randomness
+from rlplug.setup import Setup
+from rlplug.sizes import WeightBudget, require_room_for_update
 from rlplug.spaces import Spaces
+from rlplug.trying_out import try_out
+from rlplug.warm_start import fitted, inherit_normalizers, read_start
 
 # Below this many weights, overhead outweighs arithmetic, and neither threads nor a GPU gain anything.
 SMALL_NETWORK = 200_000
@@ -46,7 +48,8 @@ class Job:
     """Untrained. Evaluation loads the learner's weights into it. Ranks that Lightning starts have none."""
     evaluation_source: EnvironmentSource
     history: dict[str, Any]
-    """For checkpoints: the "plugin_files", the keys that were "given", and the "changes" at each resume."""
+    """For checkpoints: the "plugin_files", the keys that were "given", the "changes" at each resume,
+    and the "users_files" that the folder had before the run."""
     memory: int
     """About how many bytes it needs on this machine."""
     registry: Registry | None = None
@@ -58,7 +61,7 @@ class Job:
         self.setup.environment.close()
 
 
-def prepare(draft: Draft, is_resumed: bool = False) -> Job:
+def prepare(draft: Draft, resumed_spaces: Spaces | None = None) -> Job:
     recipe = validate(draft)
     if (script := sys.modules["__main__"]).__name__ == "__mp_main__":
         # In a child of `multiprocessing` the script has this name, which our own children cannot import.
@@ -68,7 +71,7 @@ def prepare(draft: Draft, is_resumed: bool = False) -> Job:
             source = make_source(recipe, draft, recipe.env.settings)
             source = SoleInstance(source) if recipe.env.settings.single_instance else source
             on_failure.callback(source.close)
-        job = _resolve(draft, recipe, source, is_resumed)
+        job = _resolve(draft, recipe, source, resumed_spaces)
         on_failure.pop_all()
     return job
 
@@ -77,16 +80,31 @@ def make_source(recipe: Recipe, draft: Draft, settings: Any) -> EnvironmentSourc
     return recipe.env.load()(settings, *filter(None, [draft.env_function]))
 
 
-def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, is_resumed: bool) -> Job:
+def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spaces | None) -> Job:
+    given = [f"{table}.{key}" for table, keys in draft.tables.items() for key in keys]
+    is_resumed, start = past is not None, None
+    with blame(draft):
+        if recipe.run.init_from is not None and not is_resumed:
+            start = read_start(recipe.run.init_from)
+            past = Spaces.from_data(start["spaces"])
+            inherit_normalizers(draft, recipe, start)
+        if not is_resumed and draft.origin("run.steps") != draft.origin("run.horizon") == draft.source:
+            require_learning_to_the_end(recipe)
     with blame(draft, "env.id"):
-        sample = _try_out(source)
-    spaces, evaluation_source = sample.spaces, source
+        sample, origin = try_out(source, finds_origin=past is None)
+        spaces, evaluation_source = copy(sample.spaces), source
+        if past is not None:
+            require_fit(spaces, past)
+            spaces.follow(past)
+    if (network := validate(draft, spaces).network) and network.settings.normalize and past is None:
+        spaces.origin = origin  # which the normaliser's own mean then hides
+    source.follow_spaces(spaces)
     if not recipe.env.settings.single_instance:
         with blame(draft, "evaluation.env"):
             evaluation_source = make_source(recipe, draft, evaluation_env_settings(recipe, draft))
-            other = _try_out(evaluation_source).spaces if recipe.evaluation.env else spaces
-            if (other.observations, other.action_space) != (spaces.observations, spaces.action_space):
-                raise UserError(f"changes the spaces to {other}, which the agent would not fit")
+            if recipe.evaluation.env:
+                require_fit(try_out(evaluation_source)[0].spaces, spaces)
+            evaluation_source.follow_spaces(spaces)
     for key in ("callbacks", "logger"):
         with blame(draft, f"trainer.{key}"):
             find_extras(recipe.trainer, key)
@@ -101,7 +119,10 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, is_resumed
     with blame(draft):
         algorithm = recipe.algorithm.load()
         setup = _with(setup, "run", compile=_compile_mode(setup, algorithm.planned_updates(setup)))
-        agent = algorithm.make_agent(setup)
+        with WeightBudget(setup.recipe):
+            agent = algorithm.make_agent(setup)
+        require_room_for_update(setup, algorithm.weight_uses(setup), agent.state_dict())
+        agent.preprocessing = recipe.env.settings.preprocessing()
         weights = sum(value.numel() for value in agent.state_dict().values() if torch.is_tensor(value))
         work = weights * algorithm.weight_uses(setup)
         is_large = spaces.has_images or weights > SMALL_NETWORK or work > SMALL_UPDATE
@@ -111,43 +132,34 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, is_resumed
             setup = _with(setup, "run", compile="trace")  # whose tape is faster than compiled code here
         setup = _with(setup, "env", groups=_groups(setup, batches, sample.steps_in_background))
         memory = (algorithm.check_resources(setup) or 0) + least_memory(setup.recipe)
-        if recipe.run.init_from is not None and not is_resumed:
-            _require_fit(agent, recipe.run.init_from)
+        if start is not None:
+            _require_fit(agent, start)
     history = {
         "plugin_files": [str(source) for source in draft.registry.given if isinstance(source, Path)],
-        "given": [f"{table}.{key}" for table, keys in draft.tables.items() for key in keys],
+        "given": given,
         "changes": [],
+        "users_files": [],
     }
     return Job(setup, agent, evaluation_source, history, memory, draft.registry)
 
 
-def read_agent_state(run_or_checkpoint: str) -> dict[str, Any]:
-    path = Path(run_or_checkpoint).expanduser()
-    return read_checkpoint(path if path.is_file() else find_checkpoint(path, None))["agent"]
-
-
-def _require_fit(agent: Agent, init_from: str) -> None:
+def _require_fit(agent: Agent, start: dict[str, Any]) -> None:
     try:
-        agent.load_state_dict(read_agent_state(init_from))
-    except UserError as error:
-        raise UserError(str(error), "run.init_from") from error
+        agent.load_state_dict(fitted(start["agent"], agent.state_dict()))
     except (RuntimeError, ValueError, KeyError) as error:
+        raise UserError(f"its agent has another network: {error}", "run.init_from") from error
+
+
+def require_learning_to_the_end(recipe: Recipe, steps: int = 0) -> None:
+    """For a limit that was raised after `run.horizon` had been fixed. `steps` have been taken."""
+    run, settings = recipe.run, recipe.algorithm.settings
+    falling = [key for key, value in settings if key.endswith("_schedule") and value == "linear"]
+    if falling and run.horizon and max(run.steps or 0, steps + 1) > run.horizon:
         raise UserError(
-            f"its agent has another network, or other spaces: {error}", "run.init_from"
-        ) from error
-
-
-def _try_out(source: EnvironmentSource) -> VectorEnv:
-    """One environment, closed again, after a first step that shows whether it keeps to its API."""
-    try:
-        with private_randomness(), closing(source.make(1, cores=1, training=True)) as env:
-            actions = np.zeros((env.num_envs, *env.spaces.action.shape), env.spaces.action.dtype)
-            mask = env.restart(0).get("action_mask")
-            env.step_arrays(actions if mask is None else mask.argmax(-1))
-            env.take_episodes()
-    except TrainingError as error:
-        raise UserError(str(error)) from error
-    return env
+            f"takes {falling[0].removesuffix('_schedule')} to 0 at step {run.horizon:,}, and nothing "
+            'would be learned after that. Set it to "constant", with a small algorithm.lr.',
+            f"algorithm.{falling[0]}",
+        )
 
 
 def _groups(setup: Setup, batches: int, steps_in_background: bool) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from rlplug.errors import UserError
+from rlplug.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,6 +50,9 @@ class Report:
     """Metrics that are added up, and not averaged."""
 
     def log(self, name: str, total: float, count: int = 1) -> None:
+        """`total` may be a tensor or an array of one number."""
+        if type(total) is not float:
+            total = _one_number(name, total)
         old_total, old_count = self.metrics.get(name, (0.0, 0))
         self.metrics[name] = (old_total + total, old_count + count)
 
@@ -63,6 +67,13 @@ class Report:
             for name, (total, count) in report.metrics.items():
                 combined.log(name, total, count)
         return combined
+
+
+def _one_number(name: str, value: Any) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise TrainingError(f"The metric {name!r} should be one number, not {reprlib.repr(value)}.") from None
 
 
 @dataclass(frozen=True)
@@ -153,6 +164,8 @@ class Algorithm(ABC):
     """False if it only evaluates a given one."""
     longest_log_period: ClassVar[int] = 10_000
     """Caps the default of `run.log_period`."""
+    converges: ClassVar[bool] = False
+    """True if its result is right only once a report has said `finished`."""
     plans: ClassVar[bool] = False
     """True if its agent needs `setup.environment`, for a model or for rules."""
 

@@ -3,11 +3,14 @@
 Two kinds of entry go to files of their own, which never change once written. A tensor under a key that
 begins with "block:" is written only if no earlier checkpoint has a block of that name. Bytes under the
 key "pickle" are signed, and come back as None unless they are the user's own or the run is trusted.
+The name of each file ends in a checksum of its content.
 """
 
 import hashlib
 import io
+import zlib
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,7 @@ import torch
 
 from rlplug.errors import UserError
 from rlplug.learner import Learner
+from rlplug.plain_data import pack
 from rlplug.run_folder import checkpoint_path, read_checkpoint, replacing
 from rlplug.setup import random_state, set_random_state
 from rlplug.trust import sign
@@ -27,23 +31,36 @@ PARTS = "checkpoints/parts"
 def save(learner: Learner, folder: Path, index: int) -> bytes:
     """Writes the parts, and gives the rest, serialised for its way to the main process."""
     parts, names = folder / PARTS, []
+    written = {
+        path.name.partition("+")[0]: path.name for path in parts.glob("*+*") if path.suffix != ".partial"
+    }
 
     def divert(key: str, value: Any) -> str:
         if key == "pickle":
-            name = f"simulator-{sign(value)}.pickle"
+            stem, suffix = f"simulator-{sign(value)}", "pickle"
         else:
-            name = f"block-{index}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.npy"
-        if not (parts / name).exists():
+            stem, suffix = f"block-{index}-{hashlib.sha256(key.encode()).hexdigest()[:24]}", "npy"
+        if stem not in written:
+            content: Any = value if key == "pickle" else np.ascontiguousarray(value.numpy(force=True))
+            written[stem] = f"{stem}+{_checksum(content)}.{suffix}"
             parts.mkdir(parents=True, exist_ok=True)
-            with replacing(parts / name, f".{index}") as file:
-                file.write(value) if key == "pickle" else np.save(file, value.numpy(force=True))
-        names.append(name)
-        return name
+            with replacing(parts / written[stem], f".{index}") as file:
+                if key != "pickle":  # `np.save` would not say why a write had failed
+                    np.lib.format.write_array_header_1_0(
+                        file, np.lib.format.header_data_from_array_1_0(content)
+                    )
+                file.write(content)
+        names.append(written[stem])
+        return written[stem]
 
     file = io.BytesIO()
-    state = _map_parts(learner.state_dict(), divert)
+    state = pack(_map_parts(learner.state_dict(), divert), "The learner's state")
     torch.save({"state": state, "random": random_state(), "parts": names}, file)
     return file.getvalue()
+
+
+def _checksum(content: Any) -> str:
+    return f"{zlib.crc32(content):08x}"
 
 
 def unpack(saved: bytes) -> dict[str, Any]:
@@ -55,10 +72,20 @@ def restore(learner: Learner, saved: dict[str, Any], folder: Path, is_trusted: b
 
     def fetch(key: str, name: str) -> Any:
         path = folder / PARTS / Path(name).name
+        stem, _, checksum = path.stem.partition("+")  # format 2 had no checksums
+        if key == "pickle" and not path.is_file():
+            return None
+        content: Any = path.read_bytes() if key == "pickle" else np.load(path, "c", allow_pickle=False)
+        if checksum and checksum != _checksum(content):
+            if key == "pickle":  # only the episodes under way are lost
+                return None
+            raise UserError(
+                f"{path} is damaged: it does not match its checksum. Restore it from a copy, or start a new "
+                f"run from the agent with --set run.init_from={folder}"
+            )
         if key != "pickle":
-            return torch.from_numpy(np.load(path, mmap_mode="c", allow_pickle=False))
-        content = path.read_bytes() if path.is_file() else None
-        return content if content and (is_trusted or name == f"simulator-{sign(content)}.pickle") else None
+            return torch.from_numpy(content)
+        return content if is_trusted or stem == f"simulator-{sign(content)}" else None
 
     losses = learner.load_state_dict(_map_parts(saved["state"], fetch))
     set_random_state(saved["random"])
@@ -103,7 +130,7 @@ def _map_parts(state: Any, change: Callable[[str, Any], Any]) -> Any:
         return type(state)(_map_parts(item, change) for item in state)
     if not isinstance(state, dict):
         return state
-    mapped = state.copy()
+    mapped = copy(state)
     for key, value in state.items():
         is_part = isinstance(key, str) and (key == "pickle" or key.startswith("block:")) and value is not None
         mapped[key] = change(key, value) if is_part else _map_parts(value, change)

@@ -8,6 +8,7 @@ from typing import Any
 from rlplug.errors import UserError, suggest
 from rlplug.machine import import_named
 from rlplug.recipe.tables import TrainerSettings
+from rlplug.sharing import with_variables
 
 KINDS = {"callbacks": ("callbacks", "Callback"), "logger": ("loggers", "Logger")}
 
@@ -27,7 +28,7 @@ def find_extras(settings: TrainerSettings, key: str) -> list[partial[Any]]:
             inspect.signature(kind).bind(**table)
         except (ImportError, AttributeError, TypeError, ValueError) as error:
             raise UserError(f"{name}: {error}") from error
-        found.append(partial(kind, **table))
+        found.append(partial(kind, **with_variables(table, f"trainer.{key}")))
     return found
 
 

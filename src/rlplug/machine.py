@@ -8,10 +8,12 @@ import random
 import signal
 import sys
 import threading
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from math import inf
 from pathlib import Path
@@ -21,6 +23,10 @@ from typing import Any
 
 # SLURM can send SIGUSR1 ahead of a job's end. Windows has no such signal.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+OWN_SAFE_PATH = "rlplug"
+if os.environ.get("PYTHONSAFEPATH") == OWN_SAFE_PATH:  # this is a child, whose simulator may start scripts
+    del os.environ["PYTHONSAFEPATH"]
 
 
 def usable_cores() -> int:
@@ -76,6 +82,22 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
+def safe_python_path() -> Iterator[None]:
+    """A Python that starts inside this block imports nothing from the current folder, unless it is told to.
+
+    Children run with -c or -m, which put that folder first, and it may be someone else's run.
+    """
+    if "PYTHONSAFEPATH" in os.environ:
+        yield
+        return
+    os.environ["PYTHONSAFEPATH"] = OWN_SAFE_PATH
+    try:
+        yield
+    finally:
+        os.environ.pop("PYTHONSAFEPATH", None)
+
+
+@contextmanager
 def main_module(name: str | None) -> Iterator[None]:
     """Has processes that start inside this block take module `name`, or none, for the main program.
 
@@ -85,7 +107,8 @@ def main_module(name: str | None) -> Iterator[None]:
     stand_in.__spec__ = find_spec(name) if name else None
     original, sys.modules["__main__"] = sys.modules["__main__"], stand_in
     try:
-        yield
+        with safe_python_path():
+            yield
     finally:
         sys.modules["__main__"] = original
 
@@ -119,6 +142,10 @@ def seed_globally(seed: int) -> None:
 
 def import_named(name: str) -> Any:
     """The "module:attribute" or "module:" that a user names, which may be in the current folder."""
-    if (folder := str(Path.cwd())) not in sys.path:
+    module, colon, attribute = name.partition(":")
+    is_installed = (top := module.partition(".")[0]) in sys.modules or not top or find_spec(top)
+    if not is_installed and PathFinder.find_spec(top, [folder := str(Path.cwd())]):
         sys.path.append(folder)  # last, so that a stray file there cannot take the place of a library
-    return import_module(name[:-1]) if name.endswith(":") else resolve_name(name)
+    if colon and not attribute:
+        return import_module(module)
+    return resolve_name(module + colon + unicodedata.normalize("NFKC", attribute))  # as Python reads names

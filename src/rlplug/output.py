@@ -20,3 +20,11 @@ def require_output(option: str, path: Path, suffixes: Sequence[str]) -> None:
 def as_text(cell: str) -> str:
     """A cell of a CSV file that a spreadsheet would take for a formula gets an apostrophe."""
     return f"'{cell}" if re.match(r"(?![-+]\d+\Z) *[-=+@\t\r]", cell) else cell
+
+
+def printable(text: str) -> str:
+    """With an escape such as `\\x1b` for each character that a terminal would obey or XML would refuse."""
+    if text.isprintable():
+        return text
+    joiners = "\u200c\u200d"  # some scripts are spelt with them
+    return "".join(it if it.isprintable() or it in joiners else ascii(it)[1:-1] for it in text)

@@ -19,6 +19,9 @@ API_VERSION = 1
 hookimpl = pluggy.HookimplMarker("rlplug")
 _hookspec = pluggy.HookspecMarker("rlplug")
 
+GRADIENT_METRICS = ("lr", "grad_norm", "reward_size", "observation_size", "actions_at_bounds")
+"""What the host logs for every gradient algorithm."""
+
 ActionKind = Literal["discrete", "multi-discrete", "continuous"]
 
 
@@ -36,6 +39,8 @@ class Plugin:
     """Packages, besides its own, whose versions a run that uses it should record."""
     trial: Mapping[str, Any] = field(default_factory=dict)
     """Dotted settings with which the conformance kit tries it, such as a short warm-up."""
+    metrics: Iterable[str] | Callable[[Any], Iterable[str]] | None = None
+    """All that it may log, or a function of its settings that gives it. A sweep checks its metric by it."""
 
     def load(self) -> Any:
         """The implementation, imported."""

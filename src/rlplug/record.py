@@ -1,6 +1,5 @@
 """What a run folder says about its run, read without torch and at any time."""
 
-import csv
 import json
 import os
 import tomllib
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlplug.errors import UserError
+from rlplug.metrics_file import read_metrics
 from rlplug.registry import Registry, installed
 from rlplug.run_folder import FORMAT_VERSION
 
@@ -30,16 +30,20 @@ class RunRecord:
             raise UserError(f"{self.path} has a later format than this rlplug reads. Upgrade it.")
         return summary
 
+    @property
+    def has_ended(self) -> bool:
+        """By a limit of its own, with a final evaluation."""
+        return self.summary.get("status") in ("finished", "unconverged")
+
     @cached_property
     def metrics(self) -> list[dict[str, float]]:
         """The rows of metrics.csv, without their empty cells, and without one that is being written."""
+        return self.metrics_table[1]
 
-        def parse(text: str) -> list[dict[str, float]]:
-            whole = text if self.summary else text[: text.rfind("\n") + 1]
-            rows = csv.DictReader(whole.splitlines())
-            return [{key: float(cell) for key, cell in row.items() if cell} for row in rows if row["steps"]]
-
-        return self._read("metrics.csv", parse)
+    @cached_property
+    def metrics_table(self) -> tuple[list[str], list[dict[str, float]]]:
+        is_growing = self.summary.get("status") in (None, "failed")
+        return read_metrics(self.path / "metrics.csv", is_growing)
 
     def findings(self, registry: Registry | None = None) -> list[str]:
         """What the advisors make of its metrics."""
@@ -57,5 +61,5 @@ class RunRecord:
         path = self.path / name
         try:
             return parse(path.read_text(encoding="utf-8-sig") if path.exists() else "")
-        except (OSError, ValueError, TypeError, LookupError, csv.Error) as error:
+        except (OSError, ValueError, TypeError, LookupError) as error:
             raise UserError(f"{path} cannot be read: {type(error).__name__}: {error}") from None

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rlplug.errors import UserError
-from rlplug.job import Job, prepare
+from rlplug.job import Job, prepare, require_learning_to_the_end
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Choice, Recipe
-from rlplug.recipe.validation import validate
+from rlplug.recipe.validation import blame, validate
 from rlplug.saved import SavedRun
 from rlplug.trust import refuse
 
@@ -42,10 +42,14 @@ def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: boo
     # Once resolved, the number of environments may be rounded to what it was.
     _refuse_fixed(before, validate(draft, saved.spaces), draft, but="env.num_envs")
 
-    job = prepare(draft, is_resumed=True)
+    job = prepare(draft, saved.spaces)
     with ExitStack() as on_failure:
         on_failure.callback(job.close)
         _refuse_fixed(before, job.setup.recipe, draft)
+        limits = {"run.steps", "run.minutes"}
+        if any(key in limits for key, *_ in _differences(before, job.setup.recipe)):
+            with blame(draft):
+                require_learning_to_the_end(job.setup.recipe, saved.steps)
         try:
             assert job.agent is not None
             job.agent.load_state_dict(saved.contents["agent"])
@@ -61,6 +65,7 @@ def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: boo
     history = job.history | {
         "given": sorted(given) if is_whole_recipe else saved.contents.get("given", []),
         "changes": saved.contents.get("changes", []) + changes,
+        "users_files": saved.contents.get("users_files", []),
     }
     return replace(job, history=history, resumes=Job.Past(folder, trust, bool(changes)))
 

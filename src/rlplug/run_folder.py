@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from rlplug.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONTENTS = ("recipe.toml", "metrics.csv", "summary.json", "checkpoints", "tensorboard")
 
 
@@ -24,11 +24,15 @@ def replacing(path: Path, writer: str = "") -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole and on the disk."""
     unfinished = path.with_name(f"{path.name}{writer}.partial")
     try:
-        with unfinished.open("wb") as file:
+        unfinished.unlink(missing_ok=True)  # in someone else's folder it could be a link to any file
+        with unfinished.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
     finally:
         unfinished.unlink(missing_ok=True)
 
@@ -37,25 +41,25 @@ def has_begun(path: Path) -> bool:
     return (path / "checkpoints").is_dir()
 
 
-def require_false_start(path: Path) -> None:
-    """Raises unless the folder, which has no latest checkpoint, is of a run that ended before its first."""
-    recipe, summary = path / "recipe.toml", path / "summary.json"
-    outcome = json.loads(summary.read_bytes()) if summary.exists() else {}
-    names = {file.name.partition(".")[0] for file in (path / "checkpoints").iterdir()}
-    is_ours = (
-        b"checkpoint_minutes" in recipe.read_bytes()
-        if recipe.exists()
-        else not (path / "metrics.csv").exists()
-    )
-    if (
-        not is_ours
-        or names - {"best", "latest", "parts"}
-        or outcome.get("status") == "finished"
-        or outcome.get("seconds", 0) > 600
-    ):
+def is_false_start(path: Path) -> bool:
+    """Whether the folder is of a run that ended before it had any result, so that nothing can be lost."""
+    recipe, metrics, latest = path / "recipe.toml", path / "metrics.csv", checkpoint_path(path, "latest")
+    saved = {it.name.partition(".")[0] for it in (path / "checkpoints").iterdir()}
+    is_ours = b"checkpoint_minutes" in recipe.read_bytes() if recipe.exists() else not metrics.exists()
+    has_rows = metrics.exists() and len(metrics.read_bytes().splitlines()) > 1
+    if not is_ours or has_rows or saved - {"parts", "latest"}:
+        return False
+    return not latest.exists() or read_checkpoint(latest)["steps"] == 0
+
+
+def require_resumable(path: Path) -> None:
+    if has_begun(path) and not checkpoint_path(path, "latest").exists():
+        advice = f" A new run can start from its agent, with --set run.init_from={path}"
         raise UserError(
             f"{path} has no checkpoints/latest.ckpt to go on from, and what it holds is not overwritten."
+            + advice * checkpoint_path(path, "best").exists()
         )
+    find_checkpoint(path, "latest")
 
 
 def require_unused(path: Path) -> None:
@@ -115,11 +119,14 @@ def checkpoint_path(folder: Path, name: str) -> Path:
 def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
     import torch
 
-    try:
-        with replacing(path) as file:
-            torch.save({"format_version": FORMAT_VERSION, **contents}, file)
-    except RuntimeError as error:  # torch hides a full disk behind a complaint about its own position
-        raise error.__context__ or error from None
+    from rlplug.plain_data import pack
+
+    packed = pack({**contents, "format_version": FORMAT_VERSION}, path.name)
+    with replacing(path) as file:
+        try:
+            torch.save(packed, file)
+        except RuntimeError as error:  # torch hides a full disk behind a complaint about its own position
+            raise error.__context__ or error from None
 
 
 def find_checkpoint(folder: Path, name: str | None) -> Path:
@@ -134,11 +141,16 @@ def find_checkpoint(folder: Path, name: str | None) -> Path:
 def read_checkpoint(path: Path) -> dict[str, Any]:
     import torch
 
+    from rlplug.migrations import NUMPY_SCALARS, upgrade
+    from rlplug.plain_data import unpack
+
     try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(NUMPY_SCALARS):
+            contents = torch.load(path, map_location="cpu", weights_only=True)
         version = int(contents["format_version"])
         if version <= FORMAT_VERSION:
             _verify(path, contents)
+            contents = upgrade(unpack(contents))
     except Exception as error:
         raise UserError(
             f"{path} is damaged, or is not an rlplug checkpoint ({type(error).__name__})."
@@ -159,4 +171,4 @@ def _verify(path: Path, contents: dict[str, Any]) -> None:
 
 
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
-    write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+    write_text(folder / "summary.json", json.dumps(summary, indent=2, default=str) + "\n")

@@ -1,6 +1,7 @@
 """An agent in a checkpoint: its weights, with the recipe and the spaces that rebuild it."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from functools import cached_property
@@ -17,8 +18,13 @@ from rlplug.recipe.model import Recipe
 from rlplug.recipe.validation import blame, evaluation_env_settings, validate
 from rlplug.run_folder import find_checkpoint, read_checkpoint
 from rlplug.setup import Setup, private_randomness
+from rlplug.sizes import WeightBudget
 from rlplug.spaces import Spaces
 from rlplug.trust import is_own, refuse, signature
+
+ONLY_FOR_TRAINING = re.compile(
+    r"(buffer|runner)\..*|run\.(steps|minutes|target_return|init_from)|evaluation\.period|algorithm\.(lr|optimizer)"
+)
 
 
 def pack_agent(job: Job, state: dict[str, Any], steps: int) -> dict[str, Any]:
@@ -49,15 +55,31 @@ class SavedRun:
             if not self.is_trusted:
                 refuse(folder, files)
             self.draft.registry = asked.registry.including(files)
+        for table, stored in contents["recipe"].items():
+            kind = "environment" if table == "env" else table
+            for entry in self.draft.registry.of_kind(kind):
+                if entry.plugin.name == stored.get("name"):
+                    self.draft.merge(
+                        {table: {**entry.plugin.settings.as_before, **stored}}, self.draft.source
+                    )
 
     def recipe(self) -> Recipe:
         return validate(self.draft, self.spaces)
 
     def change(self, overrides: Mapping[str, Any], origin: str) -> None:
         """Before the agent is first used. The code that these name is the user's own choice."""
-        named = self.recipe().named_code()
+        named, asked = self.recipe().named_code(), Draft(origin)
         for key, value in overrides.items():
-            self.draft.override(key, os.fspath(value) if isinstance(value, Path) else value, origin)
+            value = os.fspath(value) if isinstance(value, Path) else value
+            # Here there is only the evaluation's environment, so its own table must not have the last word.
+            for own in [key, *[f"evaluation.{key}"] * (key.lower().partition(".")[0] == "env")]:
+                self.draft.override(own, value, origin)
+            asked.override(key, value, origin)
+        changed = self.draft.tables.get("evaluation", {}).get("env", {})
+        for key in [key for key, value in changed.items() if key == "name" or str(value).lower() == "none"]:
+            del changed[key]
+        if idle := next(filter(ONLY_FOR_TRAINING.fullmatch, asked.origins), None):
+            raise UserError(f"{origin}: {idle}: is for training, and does nothing to a saved agent.")
         self._chosen += [name for name in self.recipe().named_code() if name not in named]
 
     @cached_property
@@ -68,7 +90,9 @@ class SavedRun:
         with blame(self.draft), private_randomness():
             if recipe.algorithm.load().plans:
                 source = self._source(recipe, recipe.env.settings)
-            agent: Agent = recipe.algorithm.load().make_agent(Setup(recipe, self.spaces, source))
+            with WeightBudget(recipe):
+                agent: Agent = recipe.algorithm.load().make_agent(Setup(recipe, self.spaces, source))
+        agent.preprocessing = recipe.env.settings.preprocessing()
         try:
             agent.load_state_dict(self.contents["agent"])
         except (RuntimeError, ValueError, KeyError) as error:
@@ -77,24 +101,23 @@ class SavedRun:
 
     def evaluate(self, on_frame: Any = None) -> Score:
         """With nothing changed, this repeats the run's final evaluation."""
-        draft, spaces = self.draft, self.spaces
-        setup = Setup(recipe := self.recipe(), spaces)
-        source = self._source(recipe, evaluation_env_settings(recipe, draft))
-        with closing(Evaluator(source, recipe.evaluation, on_frame)) as evaluator:
-            with blame(draft, "env.id"):
-                found = evaluator.open().spaces
-                if (found.observations, found.action_space) != (spaces.observations, spaces.action_space):
-                    raise UserError(f"has {found}, and the agent was trained for {spaces}")
+        setup = Setup(recipe := self.recipe(), self.spaces)
+        source = self._source(recipe, evaluation_env_settings(recipe, self.draft))
+        with closing(Evaluator(setup, source, on_frame)) as evaluator:
+            with blame(self.draft, "env.id"):
+                evaluator.open()
             agent = self.agent
-            with blame(draft, "env.id"):
-                return evaluator.score(agent, setup.seed("final evaluation"))
+            with blame(self.draft, "env.id"):
+                return evaluator.final_score(agent)
 
     def _source(self, recipe: Recipe, settings: Any) -> EnvironmentSource:
         if (function := self.asked.env_function) is not None:
             self.draft.use_env(function)
         self._require_trust(settings.model_copy(update={"id": ""} if function else {}).named_code())
         with blame(self.draft, "env.id"):
-            return make_source(recipe, self.draft, settings)
+            source = make_source(recipe, self.draft, settings)
+            source.follow_spaces(self.spaces)
+        return source
 
     def _require_trust(self, names: Iterable[str]) -> None:
         if not self.is_trusted:

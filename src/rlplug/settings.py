@@ -1,12 +1,14 @@
 """Base classes for the tables of a recipe. A field's docstring is its line of help."""
 
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Widths = Annotated[list[Annotated[int, Field(gt=0, le=65_536)]], Field(max_length=256)]
 
 
 class Settings(BaseModel):
@@ -20,6 +22,9 @@ class Settings(BaseModel):
         defer_build=True,
         validate_default=True,
     )
+
+    as_before: ClassVar[Mapping[str, Any]] = {}
+    """For keys that an earlier release lacked: the values with which its stored runs do what they did."""
 
     def may_change(self, key: str) -> bool:
         """Whether a run that is resumed may have another value for this key."""
@@ -92,6 +97,10 @@ class EnvironmentSettings(Settings):
     def bytes_per_copy(self) -> int:
         """The least memory that a copy takes."""
         return 10_000
+
+    def preprocessing(self) -> list[str]:
+        """What stands between the bare environment and the agent, in order, for those who deploy it."""
+        return []
 
 
 class NetworkSettings(Settings):

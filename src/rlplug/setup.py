@@ -4,12 +4,13 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlplug.environment import EnvironmentSource, VectorEnv
+from rlplug.environment import EnvironmentSource, VectorEnv, make_bound
 from rlplug.launchers import reserved_cores
 from rlplug.learner import Learner, Team
 from rlplug.machine import keep_freed_memory, seed_globally, usable_cores
@@ -50,7 +51,8 @@ class Setup:
         """This learner's training environments, or one of several equal groups of them."""
         assert self.environment is not None, "an agent is built without an environment"
         count = self.recipe.env.settings.num_envs // groups
-        return self.environment.make(count, cores=self.cores, training=True)
+        make = partial(self.environment.make, count, cores=self.cores, training=True)
+        return make_bound(make, self.spaces, is_first_copy=False)
 
     def make_learner(self, team: Team) -> Learner:
         """Builds one learner, and gives this process its threads and its random state."""

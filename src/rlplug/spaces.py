@@ -5,7 +5,8 @@ uint8 array [height, width, channels]: "pixels", then "pixels_1" and so on. An e
 some actions adds "action_mask".
 """
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,14 @@ from numpy.typing import NDArray
 
 from rlplug.errors import UserError
 from rlplug.plugin import ActionKind
+from rlplug.space_checks import check_part
+from rlplug.space_data import space_from_data, space_to_data
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
 
 MIN_IMAGE_SIDE = 36  # the least that the usual stacks of strided convolutions accept
+LARGEST = 1e30
 
 
 class Field(NamedTuple):
@@ -60,6 +64,15 @@ class Spaces:
             self.observations["observation"] = Field((size,), np.float32)
         for key, path in self._images.items():
             self.observations[key] = Field(_channels_last(_at(observation_space, path).low).shape, np.uint8)
+        ranges = {key: _pixel_range(_at(observation_space, path)) for key, path in self._images.items()}
+        self.pixel_ranges = {key: it for key, it in ranges.items() if {*it[0]} != {0} or {*it[1]} != {255}}
+        """What 0 and 1 stand for in each channel of an image, where that is not 0 and 255."""
+        self._has_doubles = any(leaf.dtype == np.float64 for _, leaf in self._vectors)
+        self.origin: Array | None = None
+        """Subtracted from the vector before it becomes float32, where that would round its changes away."""
+        self.state_names: Sequence[str] | None = None
+        self.action_names: Sequence[str] | None = None
+        """Where states and actions are numbered by their place in a file, which may change."""
 
         self.action_kind: ActionKind
         self.has_bounded_actions = True
@@ -75,12 +88,7 @@ class Spaces:
         elif isinstance(action_space, gym.Box):
             self.action_kind = "continuous"
             self.action = Field((action_space.low.size,), np.float32)
-            bounded = action_space.bounded_below & action_space.bounded_above
-            low, high = np.where(bounded, action_space.low, -1.0), np.where(bounded, action_space.high, 1.0)
-            self.action_middle, self.action_radius = high / 2 + low / 2, high / 2 - low / 2
-            # Bounds near the largest float mean "unbounded", and are no scale to act on.
-            self.has_bounded_actions = bool((bounded & (self.action_radius <= 1e30)).all())
-            self.action_radius = np.where(self.action_radius > 1e30, 1.0, self.action_radius)
+            self.action_middle, self.action_radius, self.has_bounded_actions = _action_scale(action_space)
         else:
             raise UserError(
                 f"its action space is {action_space}. "
@@ -106,7 +114,7 @@ class Spaces:
         """One raw observation for each environment, as new arrays with the environments in front."""
         space, count = self.observation_space, len(observations)
         if self._is_one_vector:
-            vectors = np.array(observations, np.float32)
+            vectors = self._single_precision(observations)
             shape = count, *self.observations["observation"].shape
             return {"observation": vectors if vectors.shape == shape else vectors.reshape(shape)}
         arrays = {
@@ -118,11 +126,15 @@ class Spaces:
                 np.concatenate([_flatten(leaf, _at(raw, path)) for path, leaf in self._vectors])
                 for raw in observations
             ]
-            arrays["observation"] = np.array(rows, dtype=np.float32)
+            arrays["observation"] = self._single_precision(rows)
         for key, field in self.observations.items():
             if arrays[key].shape[1:] != field.shape:
                 raise ValueError(f"An observation does not have the shape of {space}")
         return arrays
+
+    def check(self, observation: Any) -> list[str]:
+        """Raises a `ValueError` that names the part which does not fit. Gives those out of bounds."""
+        return list(check_part(self.observation_space, observation, "the observation"))
 
     def image_layout(self, path: tuple[Any, ...]) -> tuple[str, Array] | None:
         """If this leaf is an image: its array's key, and for each element its index in the flat raw image."""
@@ -166,15 +178,65 @@ class Spaces:
         shaped = shaped.astype(space.dtype)
         return [shaped[row, ...] for row in range(len(shaped))]
 
+    def differences(self, saved: "Spaces") -> list[str]:
+        """Why an agent that was trained on `saved` would misread these. The order of names is no reason."""
+        now, before = ({part_name(path): leaf for path, leaf in it.leaves} for it in (self, saved))
+        found: list[str] = []
+        for what, names in (("state", "state_names"), ("action", "action_names")):
+            if getattr(self, names) and getattr(saved, names):
+                found += _name_changes(what, getattr(self, names), getattr(saved, names))
+        if found:
+            return found
+        found += _name_changes("part", now, before)
+        for name in now:
+            if name in before and _kind(now[name]) != _kind(before[name]):
+                found.append(f"its {name} is {now[name]}, not {before[name]}")
+        if self.action_space != saved.action_space:
+            found.append(f"its actions are {self.action_space}, not {saved.action_space}")
+        return found
+
+    def follow(self, saved: "Spaces") -> None:
+        """Takes on the order and the scales of spaces that it has no `differences` from."""
+        own = {key: vars(self)[key] for key in ("frame_stack", "masked")}
+        own |= {key: vars(saved)[key] or vars(self)[key] for key in ("state_names", "action_names")}
+        mask = {key: field for key, field in self.fields.items() if key == "action_mask"}
+        vars(self).update(vars(saved), fields=saved.observations | mask, **own)
+
     def to_data(self) -> dict[str, Any]:
         """Plain data from which `from_data` rebuilds these spaces with no environment at hand."""
-        spaces = {"observation": _to_data(self.observation_space), "action": _to_data(self.action_space)}
-        return spaces | {"masked": self.masked}
+        is_continuous = self.action_kind == "continuous"
+        return {
+            "observation": space_to_data(self.observation_space),
+            "action": space_to_data(self.action_space),
+            "masked": self.masked,
+            "pixel_ranges": self.pixel_ranges,
+            "action_scale": [self.action_middle.tolist(), self.action_radius.tolist()]
+            if is_continuous
+            else None,
+            "origin": None if self.origin is None else self.origin.tolist(),
+            "names": json.dumps([self.state_names, self.action_names]),  # torch is slow to load long lists
+        }
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Spaces":
-        spaces = _from_data(data["observation"]), _from_data(data["action"])
-        return cls(*spaces, masked=data.get("masked", False))
+        both = space_from_data(data["observation"]), space_from_data(data["action"])
+        spaces = cls(*both, masked=data.get("masked", False))
+        spaces.pixel_ranges = data.get("pixel_ranges", spaces.pixel_ranges)
+        if data.get("action_scale") is not None:
+            spaces.action_middle, spaces.action_radius = map(np.array, data["action_scale"])
+        spaces.origin = None if data.get("origin") is None else np.array(data["origin"])
+        spaces.state_names, spaces.action_names = json.loads(data.get("names", "[null, null]"))
+        return spaces
+
+    def _single_precision(self, vectors: Any) -> Array:
+        if self.origin is None and not self._has_doubles:
+            return np.array(vectors, np.float32)
+        doubles = np.array(vectors, np.float64)
+        if self.origin is not None:
+            doubles = doubles.reshape(len(doubles), len(self.origin)) - self.origin
+        if np.vdot(doubles, doubles) > LARGEST**2:  # what is finite must stay so
+            doubles = np.where(np.isfinite(doubles), doubles.clip(-LARGEST, LARGEST), doubles)
+        return doubles.astype(np.float32)
 
 
 def _leaves(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -209,7 +271,7 @@ def _flatten(space: Any, value: Any) -> Array:
         value = np.asarray(value).astype(np.int64).reshape(space.shape)
         if ((value < space.start) | (value >= space.start + space.nvec)).any():
             raise ValueError(f"{value} is not in {space}")
-    return np.asarray(gym.flatten(space, value))
+    return np.ravel(value) if isinstance(space, gym.Box) else np.asarray(gym.flatten(space, value))
 
 
 def _channels_last(image: Array) -> Array:
@@ -232,37 +294,39 @@ def _is_image(space: Any) -> bool:
     )
 
 
-def _to_data(space: Any) -> dict[str, Any]:
-    if isinstance(space, gym.Dict):
-        return {"type": "Dict", "spaces": {key: _to_data(inner) for key, inner in space.items()}}
-    if isinstance(space, gym.Tuple):
-        return {"type": "Tuple", "spaces": [_to_data(inner) for inner in space]}
-    if isinstance(space, gym.MultiBinary):
-        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
-    dtype = space.dtype.name
-    if isinstance(space, gym.Box):
-        low, high = (
-            (side.flat[0] if (side == side.flat[0]).all() else side).tolist()
-            for side in (space.low, space.high)
-        )
-        return {"type": "Box", "low": low, "high": high, "shape": list(space.shape), "dtype": dtype}
-    if isinstance(space, gym.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
-    return {"type": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist(), "dtype": dtype}
+def _action_scale(box: gym.Box) -> tuple[Array, Array, bool]:
+    """The middle and the radius of what [-1, 1] stands for, and whether every bound is finite.
+
+    Bounds near the largest number of their type mean "unbounded". With one bound the radius is 1, and the
+    middle is as near to 0 as leaves that much room.
+    """
+    far = 1e30 if box.dtype.kind == "f" else 2**31 - 2  # type: ignore[union-attr]
+    low, high = box.low.astype(np.float64), box.high.astype(np.float64)
+    low, high = np.where(low < -far, -np.inf, low), np.where(high > far, np.inf, high)
+    has_both = np.isfinite(high - low)
+    nearest = np.minimum(np.maximum(0, low + 1), high - 1)
+    low, high = np.where(has_both, low, nearest - 1), np.where(has_both, high, nearest + 1)
+    return high / 2 + low / 2, high / 2 - low / 2, bool(has_both.all())
 
 
-def _from_data(data: dict[str, Any]) -> gym.Space[Any]:
-    match data["type"]:
-        case "Dict":
-            # A list of pairs keeps its order, which fixes the layout of the flat vector.
-            return gym.Dict([(key, _from_data(inner)) for key, inner in data["spaces"].items()])
-        case "Tuple":
-            return gym.Tuple(map(_from_data, data["spaces"]))
-        case "MultiBinary":
-            return gym.MultiBinary(data["n"])
-        case "Box":
-            low, high = (np.full(data["shape"], data[side], data["dtype"]) for side in ("low", "high"))
-            return gym.Box(low, high, dtype=data["dtype"])
-        case "Discrete":
-            return gym.Discrete(data["n"], start=data["start"], dtype=data["dtype"])
-    return gym.MultiDiscrete(data["n"], start=data["start"], dtype=data["dtype"])
+def _pixel_range(image: gym.Box) -> list[list[int]]:
+    """The lowest and the highest value of each channel."""
+    return [_channels_last(image.low).min((0, 1)).tolist(), _channels_last(image.high).max((0, 1)).tolist()]
+
+
+def _kind(leaf: Any) -> tuple[Any, ...]:
+    """What of a part of an observation its encoding depends on. A vector's bounds are not among that."""
+    if isinstance(leaf, gym.Box):
+        return leaf.shape, _is_image(leaf) and _pixel_range(leaf)
+    return (space_to_data(leaf) | {"dtype": None},)
+
+
+def _name_changes(what: str, now: Iterable[Any], before: Iterable[Any]) -> Iterator[str]:
+    now, before = dict.fromkeys(now), dict.fromkeys(before)
+    for verb, own, others in (("lacks the", before, now), ("has the new", now, before)):
+        if names := [name for name in own if name not in others]:
+            yield f"it {verb} {what} {', '.join(map(repr, names[:5]))}{' and more' * (len(names) > 5)}"
+
+
+def part_name(path: tuple[Any, ...]) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)

@@ -11,8 +11,9 @@ import pyspiel
 from bitbully import BitBully, Board
 
 import rlplug
+from rlplug import Setup
 from rlplug.evaluation import Evaluator
-from rlplug.recipe.tables import EvaluationSettings
+from rlplug.recipe.validation import read_draft, validate
 from rlplug_search.games.environment import Matches
 from rlplug_search.games.opponents import Opponent
 
@@ -37,7 +38,9 @@ class OpenSpielMcts(Opponent):
 def match(agent, games, opening_moves):
     game = agent.game
     game.make = lambda *_, **__: Matches(game, games, [OpenSpielMcts()], opening_moves)
-    with closing(Evaluator(game, EvaluationSettings(episodes=games))) as evaluator:
+    tables = {"algorithm": {"name": "uct"}, "env": {"id": "connect-four"}, "run": {"steps": 1}}
+    recipe = validate(read_draft(tables, {"evaluation.episodes": games}))
+    with closing(Evaluator(Setup(recipe, game.spaces), game)) as evaluator:
         return evaluator.score(agent, 0).views
 
 

@@ -46,7 +46,7 @@ def test_the_a3c_recipe_solves_cartpole_and_fills_its_folder(shell):
     events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("entropy")
     assert [event.step for event in events] == [int(row["steps"]) for row in rows]
     latest = torch.load(folder / "checkpoints/latest.ckpt", weights_only=True)
-    assert (latest["format_version"], latest["steps"]) == (2, summary["steps"])
+    assert (latest["format_version"], latest["steps"]) == (3, summary["steps"])
     assert latest["global_step"] >= len(rows)
     assert json.loads(shell(f"eval {folder} --json").stdout)["returns"] == summary["eval_returns"]
 

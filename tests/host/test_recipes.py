@@ -52,7 +52,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(text):
         ("buffer.capacity", 5, "[buffer]: a2c uses no buffer"),
         ("evalution.period", 5, "[evalution]: unknown table. Did you mean 'evaluation'?"),
         ("evaluation.env.ids", "x", "evaluation.env.ids: unknown key. Did you mean 'id'?"),
-        ("evaluation.env.id", "Acrobot-v1", "evaluation.env: changes the"),
+        ("evaluation.env.id", "Acrobot-v1", "evaluation.env: is not the environment"),
         (
             "env.id",
             "CartPol-v1",

@@ -168,12 +168,16 @@ def test_only_new_blocks_of_a_buffer_are_written_and_old_ones_go(train, register
     assert_same(path, train(**changes, run__steps=128).path)
 
 
-def test_a_changed_setting_takes_effect_and_no_schedule_rewinds(train, capsys):
+def test_a_changed_setting_takes_effect_and_no_schedule_rewinds(train):
     path = train(algorithm__lr_schedule="linear").path
-    run = rlplug.resume(path, {"run.steps": 800, "algorithm.entropy_weight": 0.5}, quiet=True)
+    with pytest.raises(rlplug.UserError, match="lr_schedule: takes lr to 0 at step 400"):
+        rlplug.resume(path, {"run.steps": 800})
+    with pytest.raises(rlplug.UserError, match="lr_schedule: takes lr to 0 at step 400"):
+        rlplug.run(path / "recipe.toml", {"run.steps": 800})
+    changes = {"run.steps": 800, "algorithm": {"entropy_weight": 0.5, "lr_schedule": "constant", "lr": 1e-6}}
+    run = rlplug.resume(path, changes, quiet=True)
     assert column(path, "lr") == sorted(column(path, "lr"), reverse=True)
     assert run.metrics[-1]["loss_entropy"] == pytest.approx(-0.5 * run.metrics[-1]["entropy"])
-    assert "The learning rate is 0 from step 400 on" in capsys.readouterr().err
     assert "entropy_weight = 0.5" in (path / "recipe.toml").read_text()
 
 

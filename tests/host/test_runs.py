@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -22,14 +21,6 @@ from rlplug.training.progress import learning_curve
 def weights(run, checkpoint="latest"):
     state = rlplug.load(run.path, checkpoint).state_dict()
     return torch.cat([tensor.flatten() for tensor in state.values()])
-
-
-def test_none_unsets_a_key_in_a_run_that_has_no_checkpoint_yet(train):
-    path = train(algorithm__gamma=0.5).path
-    shutil.rmtree(path / "checkpoints")
-    (path / "checkpoints").mkdir()
-    (path / "summary.json").unlink()
-    assert rlplug.resume(path, {"algorithm.gamma": None}, quiet=True).recipe["algorithm"]["gamma"] == 0.99
 
 
 def test_a_saved_recipe_repeats_its_run_whatever_is_evaluated_or_logged(train):
@@ -83,7 +74,7 @@ def test_an_existing_run_is_never_overwritten(train):
 def test_a_failed_write_keeps_the_old_checkpoint(tmp_path):
     path = tmp_path / "latest.ckpt"
     run_folder.write_checkpoint(path, {"steps": 1})
-    with pytest.raises(TypeError, match="pickle"):
+    with pytest.raises(rlplug.TrainingError, match=r"\['steps'\] cannot be saved: it is a generator"):
         run_folder.write_checkpoint(path, {"steps": (step for step in [2])})
     assert (torch.load(path)["steps"], list(tmp_path.iterdir())) == (1, [path])
 

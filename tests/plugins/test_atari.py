@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
 
+import rlplug
 from rlplug_atari import AtariSettings
 from rlplug_atari.environment import AtariSource
 
@@ -97,9 +98,11 @@ def test_the_id_decides_sticky_actions():
     ]
 
 
-def test_scores_are_normalised_between_random_and_human_play(train):
-    summary = train(env={"id": "ale/pong-v5", "num_envs": 1, "max_frames": 1000}, run__steps=10).summary
-    assert summary["plugins"]["network"]["name"] == "nature-cnn"
-    assert summary["eval_human_normalized_percent"] == pytest.approx(
-        100 * (summary["eval_return_mean"] + 20.7) / 35.3
-    )
+def test_scores_of_whole_games_are_normalised_between_random_and_human_play(train):
+    run = train(env={"id": "ale/pong-v5", "num_envs": 1}, run__steps=10, evaluation__episodes=1)
+    assert run.summary["plugins"]["network"]["name"] == "nature-cnn"
+    percent = 100 * (run.summary["eval_return_mean"] + 20.7) / 35.3
+    assert run.summary["eval_human_normalized_percent"] == pytest.approx(percent)
+    for cut in ({"evaluation.max_steps": 10}, {"env.max_frames": 40}):
+        score = rlplug.evaluate(run.path, overrides=cut)
+        assert score["return_mean"] == 0 and "human_normalized_percent" not in score

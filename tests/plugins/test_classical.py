@@ -390,7 +390,7 @@ def test_a_users_file_is_read_as_people_save_it_and_its_names_stay_text(capsys):
         ("1,0", "-1,0", "row 6: the probability should be from 0 to 1"),
         ("recharge,high", "recharge,High", "row 6: the states 'high' and 'High' differ only in letter case"),
         ("probability", "chance", "row 1: should name the columns"),
-        (",", ";", "separated by commas"),
+        ("1/4,4", '1/4,"4,000"', "could be 4000 or 4.000"),
     ],
 )
 def test_a_malformed_file_is_explained(old, new, expected):
@@ -436,7 +436,7 @@ class Tabled(tiny_envs.Counter):
         ({"outcomes": [(1.0, 7, 5, True)]}, "next state 7 is not among"),
         ({"outcomes": [(1.0, 1)]}, "should list .probability, next state"),
         ({"outcomes": [(1.0, 1, 5, True)], "starts": [0, 1]}, "in states that have actions"),
-        ({"outcomes": [(1.0, 1, 5, True)], "info": {"action_mask": [1, 0]}}, "or masks besides"),
+        ({"outcomes": [(1.0, 1, 5, True)], "info": {"action_mask": [1, 0]}}, "has none that says all"),
     ],
 )
 def test_an_environments_own_table_is_checked(register, kwargs, expected):

@@ -143,3 +143,10 @@ def test_what_cannot_be_filmed_leaves_no_file():
     with pytest.raises(rlplug.UserError, match="cannot be drawn"), recording(Path("film.mp4")) as on_frame:
         rlplug.evaluate(run.path, on_frame=on_frame)
     assert sorted(path.name for path in Path().iterdir()) == ["config", "runs"]
+
+
+def test_an_export_says_which_wrappers_to_apply_first(train, shell):
+    wrappers = ["TimeAwareObservation", {"name": "FrameStackObservation", "stack_size": 2}]
+    shown = shell(f"export {train(env__wrappers=wrappers).path} --out policy.onnx").stdout
+    assert shown.endswith("order:\n  TimeAwareObservation(env)\n  FrameStackObservation(env, stack_size=2)\n")
+    assert "stack_size=2" in onnxruntime.InferenceSession("policy.onnx").get_modelmeta().description

@@ -284,7 +284,7 @@ def test_a_function_is_evaluated_again_by_its_name_or_by_passing_it():
     with pytest.raises(rlplug.UserError, match="Pass it as `env=`"):
         rlplug.evaluate(path)
     assert rlplug.evaluate(path, env=lambda: tiny_envs.Chain([5.0]))["return_mean"] == 5
-    with pytest.raises(rlplug.UserError, match="the agent was trained for"):
+    with pytest.raises(rlplug.UserError, match="the agent was trained on: its observation is"):
         rlplug.evaluate(path, env=tiny_envs.Counter)
     with pytest.raises(rlplug.UserError, match="lambda: MyEnv"):
         run(tiny_envs.Chain())

@@ -86,12 +86,16 @@ def test_a_search_finds_the_good_setting_prunes_and_goes_on(shell):
     Path("mine.toml").write_text(
         RECIPE.replace("CartPole-v1", "MountainCar-v0") + "[sweep]\nstartup_trials=2"
     )
-    changes = "--set evaluation.period=100 --set run.steps=1500 --jobs 1 --search algorithm.lr=1e-4,1e-3"
+    changes = (
+        "--set evaluation.period=100 --set run.steps=300 --jobs 1 --seeds 2 --search algorithm.lr=1e-4,1e-3"
+    )
     line = f"sweep mine.toml --out all {changes} --search evaluation.max_steps=5:60"
     first, second = shell(f"{line} --trials 6").stdout, shell(f"{line} --trials 7").stdout
     assert "trial-6:" in second and "trial-5:" not in second
     tried = [RunRecord(f"all/trial-{number}/seed-0") for number in range(7)]
-    assert " pruned" in first and "stopped" in {it.summary["status"] for it in tried}
+    # Whether a first seed is stopped or has just ended is a race. That its second never starts is not.
+    skipped = [it for it in tried if not it.path.with_name("seed-1").exists()]
+    assert skipped and all(f"{it.path.parent.name}/seed-1 pruned" in first + second for it in skipped)
     least = min(it.recipe["evaluation"]["max_steps"] for it in tried)
     assert tomllib.loads(Path("all/best.toml").read_text())["evaluation"]["max_steps"] == least
 
@@ -156,3 +160,8 @@ def test_a_containers_limits_are_read(files, tmp_path):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text + "\n")
     assert machine._quotas(tmp_path) == (2.5, 4096)
+
+
+def test_a_misspelt_metric_is_refused_before_any_run(shell):
+    refusal = shell("sweep sweeps/td-lambda --out all --set sweep.metric=value_eror", code=2).stderr
+    assert "Did you mean 'value_error'?" in refusal and not Path("all").exists()

@@ -24,6 +24,7 @@ from rlplug_classical.policies import read_policy
 MOST_EQUATIONS = 4096
 STEPS_AT_ONCE = 20_000  # between two looks for a signal
 DIVERGENCE = 1e6  # times the largest reward or first weight
+ALMOST_ONE = 1 - 1e-12  # of tied actions, the one that earns sooner wins, and not one that goes in circles
 FROM_THE_RECIPE = ("policy", "behaviour")
 
 
@@ -50,6 +51,8 @@ class Experience(Classical, Learner):
         self.rule = self.complete(
             Rule(names.N_STEP, settings.gamma, settings.lr, power, self.features.lr_scale)
         )
+        if settings.gamma == 1 and self.rule.acting in (names.EPSILON_GREEDY, names.BOLTZMANN):
+            self.rule = self.rule._replace(gamma=ALMOST_ONE)
         self.memory = self._make_memory(self.rule, setup.spaces.action_counts[0])
         self.draws = table is not None and settings.use_model and self.features.of_states
         self._first_size, self._updates = abs(self.memory.weights).max(initial=1), 0

@@ -21,9 +21,10 @@ from rlplug import (
 )
 from rlplug.kit import generator
 from rlplug_classical.drawing import Model, draw_row, draw_start
-from rlplug_classical.mdps.from_csv import read_table
+from rlplug_classical.mdps.from_csv import read_table, renumbered
 from rlplug_classical.mdps.textbook import TASKS
 from rlplug_classical.settings import MdpSettings
+from rlplug_classical.spreadsheets import folded
 
 MOST_ONE_HOT = 10_000
 _in_use: WeakValueDictionary[Any, TransitionTable] = WeakValueDictionary()
@@ -36,14 +37,31 @@ class MdpSource(EnvironmentSource):
         stamp = (
             (path.resolve(), path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else settings.id
         )
-        key = stamp, repr(settings.kwargs)
+        self._key = key = stamp, repr(settings.kwargs)
         # Training and evaluation share one, since a table can take much of the memory.
         self._whole = _in_use[key] = _in_use.get(key) or _build(settings)
-        starts = self._whole.starts if settings.start is None else _starts(self._whole, settings.start)
-        self.table = replace(self._whole, starts=starts, time_limit=settings.max_episode_steps)
+        self._use(self._whole)
+
+    def follow_spaces(self, spaces: Spaces) -> None:
+        """A file's rows may have been sorted since the run began. Other names are left to be refused."""
+        whole, states, actions = self._whole, spaces.state_names or (), spaces.action_names or ()
+        if states and ({*states}, {*actions}) == (
+            {*(whole.state_names or ())},
+            {*(whole.action_names or ())},
+        ):
+            key = self._key, hash((*states, *actions))
+            self._use(_in_use.get(key) or _in_use.setdefault(key, renumbered(whole, states, actions)))
 
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
-        return TableEnv(self.table, num_envs)
+        env = TableEnv(self.table, num_envs)
+        if self.settings.id.lower().endswith(".csv"):
+            env.spaces.state_names, env.spaces.action_names = self.table.state_names, self.table.action_names
+        return env
+
+    def _use(self, table: TransitionTable) -> None:
+        start, self._shared = self.settings.start, table
+        starts = table.starts if start is None else _starts(table, start)
+        self.table = replace(table, starts=starts, time_limit=self.settings.max_episode_steps)
 
     def model(self) -> TransitionTable:
         return self.table
@@ -68,12 +86,11 @@ def _build(settings: MdpSettings) -> TransitionTable:
 
 def _starts(table: TransitionTable, names: Any) -> Array:
     known = {
-        name.casefold(): state
-        for state, name in enumerate(table.state_names or map(str, range(table.states)))
+        folded(name): state for state, name in enumerate(table.state_names or map(str, range(table.states)))
     }
     starts, is_terminal = np.zeros(table.states), table.is_terminal
     for name in map(str, names if isinstance(names, list) else [names]):
-        if (state := known.get(name.casefold())) is None:
+        if (state := known.get(folded(name))) is None:
             raise UserError(f"no state is named {name!r}. {suggest(name, list(known)[:1000])}", "env.start")
         if is_terminal[state]:
             raise UserError(f"{name!r} is terminal", "env.start")

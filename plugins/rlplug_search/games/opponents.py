@@ -3,6 +3,7 @@
 import random
 import shlex
 import subprocess
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +18,9 @@ from rlplug_search.games.boards import Go
 from rlplug_search.games.game import Game, Position
 from rlplug_search.planners import PlayoutAgent
 from rlplug_search.settings import UctSettings, uct_simulations
+
+ANSWER_SECONDS, THINKING_SECONDS = 60, 1800
+MOST_LINES, LONGEST_LINE = 1000, 10_000
 
 
 class Opponent(ABC):
@@ -66,6 +70,7 @@ class GtpOpponent(Opponent):
     def __init__(self, command: str, game: Go) -> None:
         self.command, self.game = command, game
         self._process: subprocess.Popen[str] | None = None
+        self._start()
 
     def choose(self, positions: list[Position]) -> list[int | None]:
         return [self._choose(position) for position in positions]
@@ -88,26 +93,41 @@ class GtpOpponent(Opponent):
         return None if reply == "resign" else names.index(reply)
 
     def _ask(self, request: str) -> str:
-        if self._process is None:
-            self._start()
         assert self._process is not None and self._process.stdin and self._process.stdout
         with suppress(BrokenPipeError):  # the empty reply below reports it
             print(request, file=self._process.stdin, flush=True)
-        reply = ""
-        while (line := self._process.stdout.readline()) and (line.strip() or not reply):
-            reply += line.strip()
+        reply, seconds = "", THINKING_SECONDS if request.startswith("genmove") else ANSWER_SECONDS
+        (alarm := threading.Timer(seconds, self._process.kill)).start()
+        try:
+            for _ in range(MOST_LINES):
+                line = self._process.stdout.readline(LONGEST_LINE)
+                if not line or (reply and not line.strip()):
+                    break
+                if (reply := reply + line.strip())[:1] not in "=?":  # and its end may never come
+                    break
+        finally:
+            is_late = alarm.finished.is_set() or not alarm.is_alive()
+            alarm.cancel()
         if not reply.startswith("="):
-            raise TrainingError(f"{self.command!r} answers {request!r} with {reply or 'nothing'!r}")
+            said = repr(reply[:80]) if reply else f"nothing for {seconds} s" if is_late else "nothing"
+            raise TrainingError(f"{self.command!r} answers {request!r} with {said}")
         return reply[1:].strip()
 
     def _start(self) -> None:
         try:
             pipe = subprocess.PIPE
-            self._process = subprocess.Popen(shlex.split(self.command), stdin=pipe, stdout=pipe, text=True)
+            self._process = subprocess.Popen(
+                shlex.split(self.command), stdin=pipe, stdout=pipe, errors="replace"
+            )
         except (OSError, ValueError, IndexError) as error:
             raise UserError(f"cannot start {self.command!r}: {error}", "env.opponent") from None
-        self._ask(f"boardsize {self.game.settings.size}")
-        self._ask(f"komi {self.game.settings.komi}")
+        try:
+            self._ask(f"boardsize {self.game.settings.size}")
+            self._ask(f"komi {self.game.settings.komi}")
+        except TrainingError as error:
+            self._process.kill()
+            self.close()
+            raise UserError(f"{error}, and GTP's word for success begins with =", "env.opponent") from None
 
 
 def make_opponent(name: str, game: Game) -> Opponent:

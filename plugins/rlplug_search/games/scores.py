@@ -34,6 +34,8 @@ def describe_match(episodes: list[Episode], opponents: list[str]) -> dict[str, f
     }
     for index, opponent in enumerate(opponents):
         if points := [(it.score + 1) / 2 for it in episodes if it.info.get("opponent", 0) == index]:
-            name = re.sub(r"\W+", "_", opponent.lower()).strip("_")
+            program = opponent.split()[0] if opponent.lower().startswith("gtp:") else opponent
+            name = re.sub(r"\W+", "_", program.lower()).strip("_")  # a command's arguments may be secret
+            name += f"_{index}" * (f"elo_vs_{name}" in views)
             views[f"elo_vs_{name}"] = elo(sum(points), len(points))
     return views

@@ -101,7 +101,7 @@ class VectorCollector(BaseCollector):
         for on_device, on_host in self._uploads:
             on_device.copy_(on_host)
         for name, numbers in self._numbers:
-            if not math.isfinite(numbers.sum()):
+            if not math.isfinite(numbers.sum()) and not math.isfinite(abs(numbers).max()):
                 raise TrainingError(f"The environment gave {name} that is NaN, infinite or beyond float32.")
         return self.batch
 

@@ -171,8 +171,8 @@ class GradientLearner(Learner):
         if not self.collector.load_state_dict(state["collector"]):
             self.restart_episodes()
             losses.append(
-                "The episodes under way start anew: the simulator's state cannot be saved, or it is in "
-                "someone else's run and needs --trust."
+                "The episodes under way start anew: the simulator's state cannot be saved, is damaged, "
+                "or is in someone else's run and needs --trust."
             )
         return losses
 

@@ -16,6 +16,7 @@ from platformdirs import user_cache_path
 from torch import Tensor, fx
 
 from rlplug.console import notice
+from rlplug.machine import safe_python_path
 
 
 def has_compiler() -> bool:
@@ -47,7 +48,8 @@ def _build(graph: fx.GraphModule, inputs: list[Tensor], path: Path) -> None:
     notice("Compiling a graph. Later runs will find it in the cache.")
     unfinished = path.with_suffix(".partial.pt2")
     program = torch.export.export(graph, tuple(inputs))
-    aoti_compile_and_package(program, package_path=str(unfinished))
+    with safe_python_path():
+        aoti_compile_and_package(program, package_path=str(unfinished))
     unfinished.replace(path)
 
 

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from rlplug.gradient.normalizer import Normalizer
+from rlplug.gradient.normalizer import Normalizer, PixelScale
 from rlplug.setup import Setup
 from rlplug.spaces import Field, Spaces
 
@@ -70,13 +70,16 @@ class Preprocessor(TensorDictModuleBase):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.in_keys = self.out_keys = list(setup.spaces.observations)
-        if setup.recipe.network is not None and setup.recipe.network.settings.normalize:
-            for key, field in setup.spaces.observations.items():
-                self.add_module(key, Normalizer(key, field))
+        normalizes = setup.recipe.network is not None and setup.recipe.network.settings.normalize
+        self.scales = nn.ModuleDict()
+        for key, field in setup.spaces.observations.items():
+            self.scales[key] = PixelScale(setup.spaces.pixel_ranges.get(key))
+            if normalizes:
+                self.add_module(key, Normalizer(key, field, self.scales[key].forward))
 
     def prepare(self, key: str, observation: Tensor) -> Tensor:
         if observation.dtype == torch.uint8:
-            observation = observation.float().mul_(1 / 255)
+            observation = self.scales[key](observation)
         normalizer = self._modules.get(key)
         return observation if normalizer is None else normalizer(observation)
 

@@ -1,5 +1,7 @@
 """Running standardisation of observations, and scaling of rewards."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from tensordict import TensorDictBase
@@ -7,6 +9,30 @@ from torch import Tensor, nn
 
 from rlplug.learner import Team
 from rlplug.spaces import Field
+
+SPIKE = 30
+REWARD_SPIKE = 1000  # wider, since a goal may well pay a hundred times what the way to it does
+LARGEST = 1e15  # whose squares float32 can add up
+
+
+class PixelScale(nn.Module):
+    """From bytes to floats, so that each channel's range becomes [0, 1]."""
+
+    low: Tensor
+    factor: Tensor
+
+    def __init__(self, pixel_range: list[list[int]] | None) -> None:
+        super().__init__()
+        self._is_usual = pixel_range is None
+        if pixel_range is not None:
+            low, high = torch.tensor(pixel_range, dtype=torch.float32)
+            self.register_buffer("low", low, persistent=False)
+            self.register_buffer("factor", 1 / (high - low).clamp_min(1), persistent=False)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return (
+            image.float().mul_(1 / 255) if self._is_usual else image.float().sub_(self.low).mul_(self.factor)
+        )
 
 
 class Normalizer(nn.Module):
@@ -20,9 +46,9 @@ class Normalizer(nn.Module):
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, key: str, field: Field) -> None:
+    def __init__(self, key: str, field: Field, to_floats: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.key, self.is_image = key, field.is_image
+        self.key, self.is_image, self._to_floats = key, field.is_image, to_floats
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean", torch.zeros(field.shape))
         self.register_buffer("variance", torch.ones(() if field.is_image else field.shape))
@@ -33,9 +59,10 @@ class Normalizer(nn.Module):
 
     def observe(self, batch: TensorDictBase, team: Team) -> None:
         """Takes in a batch [environments, time], by Chan's rule for merging means and variances."""
-        # Consecutive frames are nearly alike, so one for each environment is enough.
-        samples = batch[self.key][:, -1] / 255 if self.is_image else batch[self.key].flatten(0, 1)
-        samples = samples.to(self.mean.device, non_blocking=True)
+        if self.is_image:  # consecutive frames are nearly alike, so one for each environment is enough
+            samples = self._to_floats(batch[self.key][:, -1].to(self.mean.device, non_blocking=True))
+        else:
+            samples = self._without_spikes(batch[self.key].to(self.mean.device)).flatten(0, 1)
         mean = samples.mean(0)
         if team.average:
             team.average(mean)
@@ -48,6 +75,23 @@ class Normalizer(nn.Module):
         self.mean += weight * shift
         spread = variance + (1 - weight) * shift.square()
         self.variance.lerp_(spread.mean() if self.is_image else spread, weight)
+
+    def _without_spikes(self, samples: Tensor) -> Tensor:
+        """One faulty reading would otherwise stay in the variance, and flatten its element, for ever.
+
+        A value counts as at most `SPIKE` times the deviation so far, or what half the batch's steps reach.
+        """
+        reach = self.variance.sqrt()
+        if self.count and ((samples - self.mean).abs_() <= SPIKE * reach).all():
+            return samples
+        samples = samples.clamp(-LARGEST, LARGEST)
+        middle, reach = (
+            (self.mean, reach) if self.count else (samples.flatten(0, 1).median(0).values, 0 * reach)
+        )
+        if usual_steps := samples.shape[1] // 2:
+            reach = reach.maximum((samples - middle).abs_().amax(0).kthvalue(usual_steps, 0).values)
+        limit = torch.where(reach > 0, SPIKE * reach, 1)  # what has never changed must be able to begin
+        return samples.clamp(middle - limit, middle + limit)
 
 
 class RewardScale(nn.Module):
@@ -76,6 +120,11 @@ class RewardScale(nn.Module):
 
     def observe(self, batch: TensorDictBase, team: Team) -> None:
         rewards, starts = (batch[key].numpy(force=True)[..., 0].T for key in (("next", "reward"), "is_init"))
+        limit = REWARD_SPIKE * float(self.square) ** 0.5 if self.count else 0
+        if abs(rewards).max() > limit:  # unless half the steps have such rewards, it is one faulty reading
+            usual = np.sort(abs(rewards).max(1))[len(rewards) // 2 - 1] if len(rewards) > 1 else 0
+            limit = min(max(limit, REWARD_SPIKE * float(usual)) or LARGEST, LARGEST)
+            rewards = rewards.clip(-limit, limit)
         sums = np.empty(rewards.shape)
         for t, discounts in enumerate(self.gamma * ~starts):
             sums[t] = self.sums = discounts * self.sums + rewards[t]

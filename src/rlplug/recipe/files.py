@@ -1,6 +1,8 @@
 """Reads recipe files, follows `extends` and applies overrides, remembering where each key came from."""
 
+import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +13,12 @@ from rlplug.registry import Registry, installed
 
 MAX_BYTES = 1_000_000
 MAX_EXTENDS = 20
+MAX_DEPTH = 32
+TOO_DEEP = f"tables and lists can be nested at most {MAX_DEPTH} deep"
+# Python's parser takes time in the square of a dotted key's length.
+LONG_KEY = re.compile(
+    rf"""^[ \t\[]*(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+') *+\. *+){{{MAX_DEPTH}}}""", re.MULTILINE
+)
 
 
 def bundled_recipes(registry: Registry | None = None) -> dict[str, list[tuple[Path, str]]]:
@@ -52,9 +60,14 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     if not equals:
         raise UserError(f"--set {text}: expected KEY=VALUE, such as --set run.steps=1e6")
     try:
-        return key, tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:
+        (parsed,) = tomllib.loads(f"value = {value}").values()  # a second line would be a second key
+        if re.search(r"\S#", value):
+            tomllib.loads(f"value = [{value}]")  # fails if TOML took the end of "12#4" for a comment
+    except RecursionError:
+        raise UserError(f"--set {key}: {TOO_DEEP}") from None
+    except ValueError:
         return key, {"true": True, "false": False}.get(value.lower(), value)
+    return key, parsed
 
 
 @dataclass
@@ -68,8 +81,11 @@ class Draft:
     env_function: Callable[..., Any] | None = None
 
     def origin(self, key: str) -> str:
-        """The file or option that last set a dotted key."""
-        return self.origins.get(".".join(key.split(".")[:2]), self.origins.get(key, self.source))
+        """The file or option that last set a dotted key or, for a table, all that set any of its keys."""
+        if "." in key:
+            return self.origins.get(".".join(key.split(".")[:2]), self.source)
+        own = (origin for name, origin in self.origins.items() if name.partition(".")[0] == key)
+        return " and ".join(dict.fromkeys(own)) or self.source
 
     def read(self, path: Path, children: tuple[Path, ...] = ()) -> None:
         if path.resolve() in children:
@@ -85,23 +101,26 @@ class Draft:
             self.read(base, (*children, path.resolve()))
         self.merge(tables, str(path))
 
-    def override(self, key: str, value: Any, origin: str) -> None:
+    def override(self, key: str, value: Any, origin: str, layer: str | None = None) -> None:
         table, *inner = key.split(".")
         for part in reversed(inner):
             value = {part: value}
-        self.merge({table: value}, origin)
+        self.merge({table: value}, origin, layer)
 
-    def use_env(self, function: Callable[..., Any]) -> None:
+    def use_env(self, function: Callable[..., Any], layer: str | None = None) -> None:
         """Has a function make the environment. The id names it, so an importable one is found again."""
         if not callable(function) or (hasattr(function, "step") and not isinstance(function, type)):
             raise UserError(
                 f"env should make a new environment each time, as `lambda: MyEnv()` does, not be {function!r}"
             )
         named = function if hasattr(function, "__qualname__") else type(function)
-        self.override("env.id", f"{named.__module__}:{named.__qualname__}", "env")
+        self.override("env.id", f"{named.__module__}:{named.__qualname__}", "env", layer)
         self.env_function = function
 
-    def merge(self, tables: Mapping[str, Any], origin: str) -> None:
+    def merge(self, tables: Mapping[str, Any], origin: str, layer: str | None = None) -> None:
+        """`layer` is another origin that these tables were given together with."""
+        _require_shallow(tables, origin)
+        task = self.tables.get("env", {}).get("id")
         for name, table in _lower_keys(tables, origin).items():
             if not isinstance(table, Mapping):
                 raise UserError(
@@ -115,6 +134,11 @@ class Draft:
             for key, value in table.items():
                 if value is None or (isinstance(value, str) and value.lower() == "none"):
                     del self.tables[name][key]
+        # A return that solves one task says nothing about another.
+        is_new_task = task and str(task).casefold() != str(self.tables["env"].get("id")).casefold()
+        if is_new_task and self.origins.get("run.target_return", origin) not in (origin, layer):
+            self.tables["run"].pop("target_return", None)
+            del self.origins["run.target_return"]
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,6 +148,15 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
         result[key] = merged(result[key], value) if both_tables else value
     return result
+
+
+def _require_shallow(tables: Mapping[str, Any], origin: str) -> None:
+    level: list[Any] = [tables]
+    for _ in range(MAX_DEPTH + 1):
+        containers = {id(it): it for it in level if isinstance(it, Mapping | list | tuple)}.values()
+        level = [item for it in containers for item in (it.values() if isinstance(it, Mapping) else it)]
+    if level:
+        raise UserError(f"{origin}: {TOO_DEEP}")
 
 
 def _lower_keys(table: Mapping[str, Any], origin: str) -> dict[str, Any]:
@@ -139,13 +172,27 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path}: a recipe can have at most {MAX_BYTES:,} bytes")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if LONG_KEY.search(text := path.read_text(encoding="utf-8-sig")):
+            raise RecursionError
+        return tomllib.loads(text)
+    except RecursionError:
+        raise UserError(f"{path}: {TOO_DEEP}") from None
     except UnicodeDecodeError:
         raise UserError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(
-            f'{path}: not valid TOML: {error}. Text needs "straight quotes", true and false are '
-            "lower case, and numbers are written as 0.5, 300_000 or 3e5."
-        ) from None
+    except ValueError as error:
+        raise UserError(f"{path}: not valid TOML: {error}. {_advice(text, str(error))}") from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
+
+
+def _advice(text: str, problem: str) -> str:
+    """Names a character that looks like another, or like none, as text from a web page often has."""
+    place = re.search(r"line (\d+), column (\d+)", problem)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if not found.isascii() and not found.isalnum():
+        name = unicodedata.name(found, "control character").lower()
+        return f"The character there is a {name} (U+{ord(found):04X}). Delete it, or type its plain form."
+    return (
+        'Text needs "straight quotes", true and false are lower case, and numbers are written as 0.5, '
+        "300_000 or 3e5."
+    )

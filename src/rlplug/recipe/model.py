@@ -1,10 +1,13 @@
 """A validated recipe."""
 
 from dataclasses import dataclass, fields
+from datetime import date, time
 from typing import Any
 
 import tomli_w
+from pydantic_core import to_jsonable_python
 
+from rlplug.metrics_file import FIRST_COLUMNS
 from rlplug.recipe.tables import EvaluationSettings, RunSettings, TrainerSettings
 from rlplug.registry import Entry
 
@@ -76,6 +79,15 @@ class Recipe:
                 tables[name] = _plain(table)
         return tables
 
+    def metric_names(self) -> list[str]:
+        names = list(FIRST_COLUMNS)
+        for choice in filter(None, (self.algorithm, self.runner, self.env)):
+            listed = choice.entry.plugin.metrics
+            if listed is None:
+                listed = ["info_*", "eval_*"] if choice is self.env else ["*"]
+            names += listed(choice.settings) if callable(listed) else listed
+        return names + ["*"] * bool(self.trainer.callbacks)
+
     def describe(self) -> str:
         network = [f"{self.network.name} network"] if self.network else []
         parts = [
@@ -94,4 +106,15 @@ TABLE_NAMES = [field.name for field in fields(Recipe)]
 
 
 def _plain(settings: Any) -> dict[str, Any]:
-    return settings.model_dump(mode="json", exclude_none=True)
+    return _for_toml(settings.model_dump(exclude_none=True))
+
+
+def _for_toml(value: Any) -> Any:
+    """JSON's types, and those that TOML has besides: infinity, dates and times."""
+    if isinstance(value, dict):
+        return {str(key): _for_toml(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_toml(item) for item in value]
+    if isinstance(value, float | date | time):
+        return float(value) if isinstance(value, float) else value
+    return to_jsonable_python(value)

@@ -25,7 +25,7 @@ class RunSettings(Settings):
     """Steps over which schedules run. Default: `steps`."""
     compile: Literal["auto"] | CompileMode = "auto"
     """Run plain PyTorch ("off"), a recorded graph ("trace") or machine code built from it ("native")."""
-    threads: PositiveInt | None = None
+    threads: Annotated[int, Field(gt=0, le=1024)] | None = None
     """Torch threads of each worker or rank. Default: 1 for a small network, else its share of the cores."""
     log_period: PositiveInt | None = None
     """Steps between rows of metrics. Default: `steps` / 200, from 100 up to 10,000 with a network."""
@@ -52,7 +52,7 @@ class EvaluationSettings(Settings):
     period: NonNegativeInt | None = None
     """Steps between evaluations; 0 for none. Default: `run.steps` / 10, or 10,000 if that is more or
     the run has a target."""
-    episodes: PositiveInt = 10
+    episodes: Annotated[int, Field(gt=0, le=10_000_000)] = 10
     """Episodes in one evaluation."""
     deterministic: bool = True
     """Take the best action rather than sample one."""

@@ -1,6 +1,7 @@
 """Checks each table of a draft against the settings of the plugin that it names."""
 
 import os
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,7 +47,7 @@ def read_draft(
     for key, value in (overrides or {}).items():
         draft.override(key, os.fspath(value) if isinstance(value, Path) else value, overrides_name)
     if env is not None:
-        draft.use_env(env)
+        draft.use_env(env, overrides_name)
     return draft
 
 
@@ -111,7 +112,7 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
     recipe = Recipe(**tables)
     evaluation_env_settings(recipe, draft)
     try:
-        recipe.to_toml()
+        recipe.to_toml().encode()
     except (TypeError, ValueError) as error:  # Python callers can pass any object
         raise UserError(f"{draft.source}: every value must be one that TOML can hold: {error}") from None
     if recipe.evaluation.period == 0 and recipe.run.target_return is not None:
@@ -138,15 +139,19 @@ def check_processes(recipe: Recipe, draft: Draft) -> None:
             raise UserError("allows one worker or rank only. Set runner.workers or trainer.devices to 1.")
         if recipe.env.settings.single_instance and recipe.evaluation.env:
             raise UserError("has evaluation borrow the training environment, so evaluation.env cannot differ")
-    with blame(draft, "runner"):
+    each = runner.load().learners_per_rank(runner.settings)
+    counts = [f"runner.{key}" for key, value in runner.settings if value == each > 1]
+    with blame(draft, next(iter(counts), "trainer.devices")):
         fit = usable_memory() // BYTES_PER_PROCESS
         if recipe.learners_per_node > fit:
             raise UserError(f"{recipe.learners_per_node} workers or ranks are too many: {fit} fit in memory")
     with blame(draft, "env.num_envs"):
-        env, memory = recipe.env.settings, usable_memory()
-        if (copies := env.num_envs * recipe.learners_per_node) * env.bytes_per_copy() > memory:
-            fit = memory // env.bytes_per_copy()
-            raise UserError(f"{copies:,} copies on this machine are too many: at most {fit:,} fit in memory")
+        _require_room(recipe.env.settings, recipe.learners_per_node)
+
+
+def _require_room(env: Any, learners: int) -> None:
+    if (copies := env.num_envs * learners) > (fit := usable_memory() // env.bytes_per_copy()):
+        raise UserError(f"{copies:,} copies on this machine are too many: at most {fit:,} fit in memory")
 
 
 def least_memory(recipe: Recipe) -> int:
@@ -159,7 +164,11 @@ def evaluation_env_settings(recipe: Recipe, draft: Draft) -> Any:
     copies = 1 if recipe.env.settings.single_instance else EVALUATION_ENVS
     changes = {key.lower(): value for key, value in recipe.evaluation.env.items()}
     given = merged(recipe.env.settings.model_dump() | {"num_envs": copies}, changes)
-    return _settings(draft, "evaluation.env", recipe.env.entry.plugin.settings, given, {})
+    settings = _settings(draft, "evaluation.env", recipe.env.entry.plugin.settings, given, {})
+    if "num_envs" in changes:
+        with blame(draft, "evaluation.env.num_envs"):
+            _require_room(settings, 1)
+    return settings
 
 
 def _named(draft: Draft, table: str, defaults: Mapping[str, Any]) -> Entry:
@@ -215,4 +224,6 @@ def _explain(problem: Any, model: type[Settings]) -> str:
         case "value_error":
             return str(problem["ctx"]["error"])
     expected = problem["msg"].removeprefix("Input ").partition(", unable to parse")[0]
-    return f"{expected}, not {problem['input']!r}"
+    if problem["type"] == "too_long":
+        return f"can have at most {problem['ctx']['max_length']} entries"
+    return f"{expected}, not {reprlib.repr(problem['input'])}"

@@ -62,7 +62,7 @@ def _check_target(trial: Trial, job: Job) -> None:
     assert job.agent is not None and recipe.run.steps is not None and target is not None
     with (
         closing(job.setup.make_learner(Team())) as learner,
-        closing(Evaluator(job.evaluation_source, recipe.evaluation)) as evaluator,
+        closing(Evaluator(job.setup, job.evaluation_source)) as evaluator,
     ):
         while steps < recipe.run.steps and mean < target:
             steps += learner.advance(steps, max(FIRST_LOOK, steps))

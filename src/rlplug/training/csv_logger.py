@@ -3,15 +3,16 @@
 import csv
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
+from rlplug.metrics_file import COUNTERS, read_metrics
+from rlplug.output import printable
+from rlplug.record import RunRecord
 from rlplug.run_folder import write_text
-
-FIRST_COLUMNS = ["steps", "seconds", "updates", "episodes", "episode_return", "episode_length", "eval_return"]
 
 
 class MetricsCSV(Logger):
@@ -20,33 +21,40 @@ class MetricsCSV(Logger):
     name = "metrics"
     version = 0
 
-    def __init__(self, path: Path, steps: int) -> None:
-        """Keeps the whole rows up to `steps`, which is where a resumed run goes on."""
+    def __init__(self, folder: Path, steps: int) -> None:
+        """Keeps the rows up to `steps`, which is where a resumed run goes on."""
         super().__init__()
-        text = path.read_text(encoding="utf-8-sig") if steps and path.exists() else ""
-        rows = csv.DictReader(text[: text.rfind("\n") + 1].splitlines())
-        self.path, self.columns = path, list(rows.fieldnames or FIRST_COLUMNS)
-        self._rewrite([row for row in rows if float(row["steps"]) <= steps])
+        self.path, self._waiting = folder / "metrics.csv", dict[str, float]()
+        self.columns, rows = RunRecord(folder).metrics_table
+        self._rewrite(row for row in rows if row["steps"] <= steps)
 
     def save(self) -> None:
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        if new := [name for name in metrics if name not in self.columns]:
+        """What a callback hands to the logger itself has no step count, and joins the next row."""
+        self._waiting |= {printable(name): float(value) for name, value in metrics.items()}
+        if not all(name in metrics for name in COUNTERS):
+            return
+        row, self._waiting = self._waiting, {}
+        if new := [name for name in row if name not in self.columns]:
             self.columns = self.columns + new
-            with self.path.open(encoding="utf-8", newline="") as file:
-                rows = list(csv.DictReader(file))
-            self._rewrite(rows)
+            self._rewrite(read_metrics(self.path, is_growing=False)[1])
         with self.path.open("a", encoding="utf-8", newline="") as file:
-            csv.DictWriter(file, self.columns, lineterminator="\n").writerow(metrics)
+            csv.DictWriter(file, self.columns, lineterminator="\n").writerow(_cells(row))
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """recipe.toml holds them."""
 
-    def _rewrite(self, rows: list[dict[str, str]]) -> None:
+    def _rewrite(self, rows: Iterable[dict[str, float]]) -> None:
         text = io.StringIO()
-        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
+        writer = csv.DictWriter(text, self.columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
-        writer.writerows(rows)
+        writer.writerows(map(_cells, rows))
         write_text(self.path, text.getvalue())
+
+
+def _cells(row: Mapping[str, float]) -> dict[str, float]:
+    counts = ("steps", "updates", "episodes")
+    return {name: int(value) if name in counts else value for name, value in row.items()}

@@ -15,10 +15,11 @@ from lightning.pytorch import LightningModule
 from rlplug import learner_state
 from rlplug.console import notice
 from rlplug.errors import TrainingError
-from rlplug.job import Job, read_agent_state
+from rlplug.job import Job
 from rlplug.learner import Learner, Report, Runner, Team
 from rlplug.run_folder import checkpoint_path
 from rlplug.saved import pack_agent
+from rlplug.warm_start import fitted, read_start
 from rlplug.watchdog import Watchdog
 
 SLOW_CHUNK_SECONDS = 1
@@ -37,6 +38,8 @@ class Training(LightningModule):
         self.job, self.recipe, self.runner, self.watchdog = job, job.setup.recipe, runner, watchdog
         self.folder: Path | None = None
         """None until the learners are built, so that bad input leaves nothing behind."""
+        self.ended_by: str | None = None
+        """The recipe key of the limit that was reached, or "convergence" or "signal"."""
         self.parts: set[str] = set()
         """The files of the checkpoint that the run resumed from."""
         self.steps = self.previous_steps = self.updates = 0
@@ -53,6 +56,7 @@ class Training(LightningModule):
         self.own_signal = 0
         self.is_resuming = job.resumes is not None
         self._chunk_steps, self._is_slow, self._saves_learners = 1, True, False
+        self._logged = Report()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Lightning counts optimiser steps in `global_step`. This one moves nothing, and counts chunks.
@@ -105,14 +109,27 @@ class Training(LightningModule):
             if not math.isfinite(total):
                 raise TrainingError(
                     f"{name} became {total} between steps {self.previous_steps:,} and {steps:,}. Look "
-                    "for NaN or infinity in the observations and rewards, or lower algorithm.lr."
+                    "for huge observations or rewards, which network.normalize and "
+                    "algorithm.normalize_rewards tame, or lower algorithm.lr."
                 )
-        self.trainer.should_stop = bool(
-            self.signal
-            or self.report.finished
-            or steps >= (run.steps or math.inf)
-            or self.seconds >= 60 * (run.minutes or math.inf)
-        )
+        causes = {
+            "signal": self.signal,
+            "convergence": self.report.finished,
+            "run.steps": steps >= (run.steps or math.inf),
+            "run.minutes": self.seconds >= 60 * (run.minutes or math.inf),
+        }
+        self.ended_by = next(filter(causes.get, causes), None)
+        self.trainer.should_stop = self.ended_by is not None
+
+    def log(self, name: str, value: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        """What a callback logs joins the next row of metrics. Lightning would write rows of its own."""
+        self._logged.log(name, value.compute() if hasattr(value, "compute") else value)
+        total, count = self._logged.metrics[name]
+        self.trainer.callback_metrics[name] = torch.tensor(total / count)
+
+    def take_logged(self) -> Report:
+        logged, self._logged = self._logged, Report()
+        return logged
 
     def on_train_batch_end(self, *_: Any) -> None:
         """Lightning calls this after the callbacks."""
@@ -171,13 +188,6 @@ class Training(LightningModule):
             notes.append(
                 f"{cause}: the agent and its optimisers go on, and episodes and any buffer start anew."
             )
-        run = self.recipe.run
-        has_fallen = getattr(self.recipe.algorithm.settings, "lr_schedule", None) == "linear"
-        if has_fallen and run.horizon and (run.steps or math.inf) > run.horizon:
-            notes.append(
-                f"The learning rate is 0 from step {run.horizon:,} on. To learn beyond it, set "
-                'algorithm.lr_schedule = "constant" and a small algorithm.lr.'
-            )
         for note in dict.fromkeys(notes) if self.trainer.is_global_zero else ():
             notice(note)
 
@@ -201,4 +211,4 @@ class Training(LightningModule):
 
 
 def _start_from(init_from: str, learner: Learner, index: int) -> None:
-    learner.load_agent_state(read_agent_state(init_from))
+    learner.load_agent_state(fitted(read_start(init_from)["agent"], learner.agent_state()))

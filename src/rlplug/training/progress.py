@@ -10,11 +10,14 @@ from lightning.pytorch import Trainer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from rlplug.console import say
+from rlplug.output import printable
 from rlplug.training.callbacks import ChunkCallback
 from rlplug.training.module import Training
 
 LINE_SECONDS = 5
 RECENT_EPISODES = 20
+LEAST_SECONDS_FOR_A_RATE = 1
 
 
 class ProgressDisplay(ChunkCallback):
@@ -28,14 +31,14 @@ class ProgressDisplay(ChunkCallback):
         self._marks: deque[tuple[float, int]] = deque(maxlen=20)
         self._eval_return: float | None = None
         self._headline = ""
-        self._printed_at = 0.0
+        self._printed_at = self._looked_at = 0.0
+        self._has_updated = False
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._marks.append((pl_module.seconds, pl_module.steps))
-        self._printed_at = pl_module.seconds
+        self._printed_at = self._looked_at = pl_module.seconds
         if trainer.is_global_zero:
             where = f", from step {pl_module.steps:,}" if pl_module.is_resuming else ""
-            print(f"Training {pl_module.recipe.describe()}{where}", flush=True)
+            say(f"Training {pl_module.recipe.describe()}{where}")
             if self._is_live:
                 self._bar.start()
 
@@ -49,23 +52,27 @@ class ProgressDisplay(ChunkCallback):
         if training.eval_return is not None:
             self._eval_return = training.eval_return
         is_last = training.trainer.should_stop
-        if not training.trainer.is_global_zero or (
-            training.seconds - self._marks[-1][0] < 0.25 and not is_last
-        ):
+        # The first chunk, and the first with an update, spend their time on building graphs.
+        if not self._marks or (training.report.updates and not self._has_updated):
+            self._marks.clear()
+            self._marks.append((training.seconds, training.steps))
+            self._has_updated = bool(training.report.updates)
+        if not training.trainer.is_global_zero or (training.seconds - self._looked_at < 0.25 and not is_last):
             return
+        self._looked_at = training.seconds
         self._marks.append((training.seconds, training.steps))
         done, line = self._status(training)
         if self._is_live:
             self._bar.update(
                 self._task,
                 completed=1 if is_last and not training.signal else done,
-                description=line,
+                description=printable(line),
                 refresh=True,
             )
         # Lines thin out as the run goes on, so that a log of days stays short.
         elif is_last or training.seconds - self._printed_at >= max(LINE_SECONDS, training.seconds / 50):
             self._printed_at = training.seconds
-            print(line, flush=True)
+            say(line)
 
     def close(self) -> None:
         if self._bar.live.is_started:
@@ -73,14 +80,17 @@ class ProgressDisplay(ChunkCallback):
 
     def _status(self, training: Training) -> tuple[float, str]:
         run, (then, steps_then) = training.recipe.run, self._marks[0]
-        speed = (training.steps - steps_then) / (training.seconds - then)
-        left = min(
-            (run.steps - training.steps) / speed if run.steps and speed else math.inf,
-            60 * (run.minutes or math.inf) - training.seconds,
-        )
-        left = 0 if training.trainer.should_stop else max(left, 0)
-        parts = [f"{training.steps:,} steps", f"{speed:,.0f}/s"]
-        parts += [f"{timedelta(seconds=round(left))} left"] if left < math.inf else []
+        parts = [f"{training.steps:,} steps"]
+        if training.seconds - then >= LEAST_SECONDS_FOR_A_RATE and training.steps > steps_then:
+            speed = (training.steps - steps_then) / (training.seconds - then)
+            left = min(
+                ((run.steps or math.inf) - training.steps) / speed,
+                60 * (run.minutes or math.inf) - training.seconds,
+            )
+            parts.append(f"{speed:,.0f}/s")
+            if left < 1e9 and not training.trainer.should_stop:
+                may_end_early = run.target_return is not None or training.recipe.algorithm.load().converges
+                parts.append(f"{'at most ' * may_end_early}{timedelta(seconds=round(max(left, 0)))} left")
         parts += [
             self._headline
             or (f"return {_short(fmean(self._returns))}" if self._returns else "no episode yet")

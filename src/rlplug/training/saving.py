@@ -1,61 +1,80 @@
 """The run folder and its latest checkpoint."""
 
-import math
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from rlplug import run_folder
+from rlplug.errors import TrainingError
 from rlplug.learner_state import drop_unused_parts, used_parts
+from rlplug.sharing import shareable
 from rlplug.training.callbacks import ChunkCallback
 from rlplug.training.csv_logger import MetricsCSV
 from rlplug.training.module import Training
 
 
-class Folder(Callback):
+class Folder(ChunkCallback):
     """Makes the run folder or, for a resumed run, takes it back to its checkpoint."""
 
     def __init__(self, out: Path | None, starts_over: bool, stack: ExitStack, loggers: list[Logger]) -> None:
-        self._out, self._starts_over, self._stack, self._loggers = out, starts_over, stack, loggers
+        self._starts_over, self._stack, self._loggers = starts_over, stack, loggers
+        self.shown = out
+        """Its path as the user gave it."""
+        self._path: Path | None = None
+        self._identity: os.stat_result | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        recipe, path = pl_module.recipe, self._out
+        recipe, path = pl_module.recipe, self.shown
         if trainer.is_global_zero:
             if not pl_module.is_resuming:
                 label = f"{recipe.algorithm.name}-{recipe.env.settings.id}"
-                path = run_folder.create(path, label, self._stack, self._starts_over)
+                self.shown = path = run_folder.create(path, label, self._stack, self._starts_over)
+                pl_module.job.history["users_files"] = [it.name for it in path.iterdir()]
             assert path is not None
-            pl_module.folder = path
+            path = path.absolute()  # an environment may change the current folder
+            metrics = MetricsCSV(path, pl_module.steps)
+            pl_module.folder, self._path, self._identity = path, path, path.stat()
             (path / "summary.json").unlink(missing_ok=True)
-            if self._starts_over:
-                pl_module.checkpoint("best").unlink(missing_ok=True)
             run_folder.write_text(path / "recipe.toml", recipe.to_toml())
             # A save that was killed may have left blocks of a future that will now not happen.
             drop_unused_parts(path, pl_module.parts)
-            goes_on = (
-                {"purge_step": pl_module.steps + 1} if pl_module.is_resuming or self._starts_over else {}
-            )
-            events = TensorBoardLogger(
-                path, name="", version="tensorboard", default_hp_metric=False, **goes_on
-            )  # type: ignore[arg-type]
-            trainer.loggers = [MetricsCSV(path / "metrics.csv", pl_module.steps), events, *self._loggers]
+            goes_on: Any = {"purge_step": pl_module.steps + 1} if pl_module.is_resuming else {}
+            events = TensorBoardLogger(path, "", "tensorboard", default_hp_metric=False, **goes_on)
+            trainer.loggers = [metrics, events, *self._loggers]
             for logger in self._loggers:
-                logger.log_hyperparams(recipe.tables())
+                logger.log_hyperparams({name: shareable(name, it) for name, it in recipe.tables().items()})
         pl_module.folder = trainer.strategy.broadcast(path)
+
+    def after_chunk(self, training: Training) -> None:
+        self.require_in_place(training)
+
+    def require_in_place(self, training: Training) -> None:
+        path, identity = self._path, self._identity
+        if path and identity and not (path.exists() and os.path.samestat(path.stat(), identity)):
+            training.folder = None  # whatever is there now is not this run's
+            raise TrainingError(
+                f"The run folder {self.shown} was moved, renamed or deleted while the run trained. "
+                "`rlplug resume` goes on from its last checkpoint, wherever the folder is now."
+            )
 
 
 class LatestCheckpoint(ChunkCallback):
     def __init__(self) -> None:
-        self._saved_at = -math.inf
+        self._saved_at = 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """A run has a checkpoint before it has any result, so no resume need ever start over."""
+        self._saved_at = pl_module.seconds
+        if not pl_module.is_resuming:
+            pl_module.save_latest()
 
     def after_chunk(self, training: Training) -> None:
         minutes, past = training.recipe.run.checkpoint_minutes, training.job.resumes
-        if self._saved_at == -math.inf:
-            self._saved_at = training.seconds if past else 0
         is_due = training.seconds - self._saved_at >= 60 * minutes
         if is_due or training.trainer.should_stop or (training.is_resuming and past and past.is_changed):
             for logger in training.trainer.loggers:

@@ -40,7 +40,7 @@ class Evaluation(ChunkCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.is_global_zero:
-            self.evaluator.open()  # if this fails, it should be now and not after hours of training
+            self.evaluator.open(is_first_copy=False)  # if this fails, it should be before training
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.is_global_zero and self._outdated is not None:
@@ -69,7 +69,7 @@ class Evaluation(ChunkCallback):
         elif trainer.is_global_zero and has_ended and not has_rival:
             self._save(training, -math.inf)
         if recipe.run.target_return is not None and self.best >= recipe.run.target_return:
-            trainer.should_stop = True
+            trainer.should_stop, training.ended_by = True, "run.target_return"
             if training.is_resuming and trainer.is_global_zero:
                 notice("The run has reached run.target_return. To go on, raise it or set it to none.")
 

@@ -72,7 +72,9 @@ class _Translator:
         if is_view or target is operator.getitem or name in ("_unsafe_view", "unsafe_split"):
             return target(*arguments, **options)
         is_in_place, layouts = name.endswith("_"), node.meta.get("val")
-        if layouts is None or "generator" in options or getattr(target, "namespace", "") != "aten":
+        if any(it is None for it in tree_leaves(layouts)):  # as for a gradient that nothing needs
+            raise Unsupported
+        if "generator" in options or getattr(target, "namespace", "") != "aten":
             raise Unsupported
         results = (
             [arguments[0]]

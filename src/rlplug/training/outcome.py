@@ -1,0 +1,96 @@
+"""How a run ended: in summary.json, and on the screen."""
+
+import platform
+import shlex
+import textwrap
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from rlplug.console import notice, say
+from rlplug.errors import UserError, without_secrets
+from rlplug.evaluation import Score
+from rlplug.record import RunRecord
+from rlplug.run_folder import FORMAT_VERSION, replacing, write_summary
+from rlplug.training.module import Training
+from rlplug.training.progress import learning_curve
+from rlplug.training.saving import Folder
+
+LIBRARIES = ("rlplug", "torch", "torchrl", "tensordict", "lightning", "gymnasium", "numpy")
+
+
+def record_result(training: Training, score: Score, best_steps: int) -> None:
+    job, folder = training.job, training.folder
+    assert job.agent is not None and folder is not None
+    for name, content in job.agent.files(job.evaluation_source).items():
+        if name in job.history["users_files"]:
+            notice(f"The run folder had a {name} before the run, so the run's own is trained-{name}.")
+            name = f"trained-{name}"
+        with replacing(folder / name) as file:
+            file.writelines(content)
+    is_cut_short = training.recipe.algorithm.load().converges and not training.report.finished
+    outcome = {f"eval_{key}": it for key, it in score.to_json().items()} | {"best_steps": best_steps}
+    status = "unconverged" if is_cut_short else "finished"
+    write_summary(folder, _summary(training, status, training.ended_by or "callback", outcome))
+
+
+def show_result(training: Training, run: RunRecord, score: Score) -> None:
+    summary, limits = run.summary, training.recipe.run
+    table, _, key = summary["ended_by"].partition(".")
+    if key:
+        cause = f"it reached {table}.{key} = {getattr(limits, key):,.10g}"
+    else:
+        cause = "it converged" if table == "convergence" else "a callback stopped it"
+    say(f"\n{learning_curve(run.metrics, training.recipe.algorithm.load().headline)}\n")
+    say(f"Trained for {training.steps:,} steps in {training.seconds:,.1f} s, until {cause}.")
+    if summary["status"] == "unconverged":
+        say("It has not converged, so its values and policy may be far off. Resume it with a higher limit.")
+    say(f"The best agent is from step {summary['best_steps']:,}.\nEvaluated return: {score}")
+    for finding in run.findings(training.job.registry):
+        say(f"\n{textwrap.fill(finding, 100)}\n")
+    say(f"Run folder: {run.path}")
+
+
+def record_failure(training: Training, place: Folder, error: BaseException) -> None:
+    """Also for a stop by a signal."""
+    folder, has_failed = training.folder, isinstance(error, Exception)
+    if folder is None or not training.trainer.is_global_zero:
+        return
+    outcome = {"error": without_secrets(f"{type(error).__name__}: {error}")} if has_failed else {}
+    status, cause = ("failed", "error") if has_failed else ("stopped", "signal")
+    with suppress(OSError):  # a full disk must not hide the error itself
+        write_summary(folder, _summary(training, status, cause, outcome))
+    shown = place.shown or Path()
+    error.add_note(
+        f"The run {'failed after' if has_failed else 'is at'} step {training.steps:,}. Run folder: {shown}"
+    )
+    with suppress(UserError):
+        for finding in RunRecord(folder).findings(training.job.registry) if has_failed else ():
+            error.add_note(finding)
+    if training.checkpoint("latest").exists():
+        error.add_note(f"To go on from its last checkpoint: rlplug resume {shlex.quote(str(shown))}")
+
+
+def _summary(training: Training, status: str, ended_by: str, outcome: dict[str, Any]) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    plugins = {}
+    for choice in training.recipe.choices():
+        plugin = choice.entry.plugin
+        plugins[plugin.kind] = {"name": plugin.name, "package": choice.entry.package}
+        versions[choice.entry.package] = choice.entry.version
+        versions |= {name: version(name) for name in plugin.libraries}
+    return {
+        "format_version": FORMAT_VERSION,
+        "status": status,
+        "ended_by": ended_by,
+        "steps": training.steps,
+        "updates": training.updates,
+        "seconds": training.seconds,
+        "steps_per_second": training.steps / training.seconds if training.seconds else 0.0,
+        "eval_return_mean": None,
+        **outcome,
+        "changes": training.job.history["changes"],
+        "plugins": plugins,
+        "versions": versions | {name: version(name) for name in LIBRARIES},
+    }
