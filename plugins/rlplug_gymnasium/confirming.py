@@ -29,16 +29,15 @@ def confirm(table: TransitionTable, env: Any) -> TransitionTable:
     for seed in range(RESETS):
         state = witness.reset(seed)
     # Whole episodes show what depends on the past, such as a toll after the twentieth step.
-    tries, age, limits = np.where(allowed, 0, np.inf), 0, set()
+    tries, age, longest, limits = np.where(allowed, 0, np.inf), 0, 0, set()
     for _ in range(budget):
         tries[state, action := int(tries[state].argmin())] += 1
         state, terminated, truncated = witness.step(state, action)
         age += 1
         limits |= {age} if truncated else set()
+        longest = max(longest, age + (not terminated and not truncated))
         if terminated or truncated or age == table.time_limit:
             state, age = witness.reset(), 0
-    if len(limits) > 1:
-        raise Disagreement("it truncates episodes after varying numbers of steps")
     # Gymnasium's toy-text tasks keep their state in `s`, so every pair can be tried, however remote.
     if witness.reset() == getattr(env, "s", None) and "s" in vars(env):
         for pair in pairs * max(budget // len(pairs), 1):
@@ -46,7 +45,7 @@ def confirm(table: TransitionTable, env: Any) -> TransitionTable:
             env.s = pair // table.actions
             witness.step(*divmod(pair, table.actions))
     witness.require_likely()
-    return replace(table, time_limit=min(limits, default=table.time_limit))
+    return replace(table, time_limit=longest) if limits == {longest} else table
 
 
 class _Witness:

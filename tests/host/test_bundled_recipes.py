@@ -9,7 +9,7 @@ from rlplug.recipe.files import bundled_recipes
 
 TOO_LARGE = ("games/alphazero-go-19x19-paper",)
 SHORT = {"run.target_return": None, "run.compile": "off", "run.horizon": 10**6, "trainer.accelerator": "cpu"}
-SHORT |= {"evaluation.episodes": 1, "evaluation.max_steps": 2}
+SHORT |= {"evaluation.episodes": 1, "evaluation.max_steps": 2, "trainer.precision": "32-true"}
 
 
 @pytest.mark.slow
@@ -20,6 +20,7 @@ def test_a_bundled_recipe_resumes_and_logs_only_what_its_plugins_list(name):
         pytest.importorskip("Box2D" if "Lunar" in tables["env"]["id"] else "mujoco")
     small = {"runner.workers": 1} if "workers" in tables.get("runner", {}) else {}
     small |= {"buffer.capacity": 2000} if "capacity" in tables.get("buffer", {}) else {}
+    small |= {"env.num_envs": 2} if "num_envs" in tables["env"] else {}
     changes = SHORT | small | {"run.steps": 2}
     first = rlplug.run(name, changes, out="run", quiet=True).summary
     second = rlplug.run(name, changes | {"run.steps": first["steps"] + 1}, out="run", resume=True, quiet=True)
