@@ -15,6 +15,8 @@ import rlplug
 import tiny_envs
 from rlplug.job import prepare
 from rlplug.recipe.validation import read_draft
+from rlplug.recording.function import Options, Part
+from rlplug.registry import installed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -134,3 +136,24 @@ class Shell:
 @pytest.fixture
 def shell(tmp_path, _in_a_scratch_folder):
     return Shell(tmp_path / "site")
+
+
+@pytest.fixture
+def derive():
+    """A function as the compilers of a mode, or the one of a name, run it. It may not fall back."""
+
+    def recorded(function, mode="trace", compiler=None, roots=()):
+        said = []
+        compilers = [it for it in installed().compilers(mode) if compiler in (None, it.name)]
+        fast = Part("function", roots, Options(compilers, is_watched=False, say=said.append)).bind(function)
+
+        def call(inputs):
+            results = fast(inputs)
+            assert said == []
+            if compiler not in (None, fast.compiler or "none"):
+                raise LookupError(f"not taken by {compiler}")
+            return results
+
+        return call
+
+    return recorded

@@ -12,7 +12,7 @@ from rlplug_acer.loss import AcerLoss, AcerPolicy
 
 
 class Acer(GradientAlgorithm):
-    traceable = True
+    traceable = changes_only_tensors = True
     keys = ("statistics",)
     settings: AcerSettings
 

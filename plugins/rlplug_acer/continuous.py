@@ -13,6 +13,8 @@ ADVANTAGE_UNITS = 64
 
 
 class GaussianActor(Actor):
+    traceable = True
+
     def __init__(self, setup: Setup, size: int) -> None:
         super().__init__()
         self.std, self.is_bounded = setup.settings.std, setup.spaces.has_bounded_actions
@@ -31,6 +33,8 @@ class GaussianActor(Actor):
 
 class DuelingCritic(Critic):
     """The stochastic dueling network: Q is V + A(action) - the mean A of actions that the policy draws."""
+
+    traceable = True
 
     def __init__(self, setup: Setup, size: int) -> None:
         super().__init__()

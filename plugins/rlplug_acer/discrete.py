@@ -11,6 +11,8 @@ from rlplug_acer.maths import TINY, correction_weight, retrace
 
 
 class DiscreteActor(Actor):
+    traceable = True
+
     def __init__(self, setup: Setup, size: int) -> None:
         super().__init__()
         self.joint = JointActions(setup.spaces)
@@ -29,6 +31,8 @@ class DiscreteActor(Actor):
 
 
 class DiscreteCritic(Critic):
+    traceable = True
+
     def __init__(self, setup: Setup, size: int) -> None:
         super().__init__()
         self.settings, self.joint = setup.settings, JointActions(setup.spaces)

@@ -44,6 +44,8 @@ class Critic(nn.Module, ABC):
 class ActorNetwork(nn.Module):
     """All that the average policy has its own copy of."""
 
+    traceable = True
+
     def __init__(self, trunk: Trunk, head: Actor) -> None:
         super().__init__()
         self.trunk, self.head = trunk, head
@@ -53,6 +55,8 @@ class ActorNetwork(nn.Module):
 
 
 class AcerPolicy(TensorDictModuleBase):
+    traceable = True
+
     def __init__(self, setup: Setup, actor: type[Actor], critic: type[Critic]) -> None:
         super().__init__()
         self.in_keys, self.out_keys = list(setup.spaces.fields), ["action", "statistics", "state_value"]
@@ -82,6 +86,7 @@ class AcerPolicy(TensorDictModuleBase):
 
 
 class AcerLoss(LossModule):
+    traceable = True
     actor_network: Any
     actor_network_params: Any
     target_actor_network_params: Any

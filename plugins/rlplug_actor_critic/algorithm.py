@@ -19,6 +19,8 @@ class ActorCriticLoss(A2CLoss):
     Advantages come from the values that the collector stored, which the same weights produced.
     """
 
+    traceable = True
+
     def __init__(self, trunks: nn.Module, actor: Any, critic: Any, settings: ActorCriticSettings) -> None:
         super().__init__(
             actor,
@@ -44,15 +46,15 @@ class ActorCriticLoss(A2CLoss):
 
 
 class ActorCritic(GradientAlgorithm):
-    traceable = True
+    traceable = changes_only_tensors = True
     next_keys = ("state_value",)
     loss_class = ActorCriticLoss
     keeps_activations = True
-    """Right only while each segment is learned from once, as it was seen."""
+    """Right only while each segment is learned from once, as it was seen. A subclass must say it again."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        trunks, actor, critic = make_networks(setup, self.keeps_activations)
+        trunks, actor, critic = make_networks(setup, vars(type(self)).get("keeps_activations", False))
         self.policy = TensorDictSequential(trunks, actor, critic)
         self.loss = self.loss_class(trunks, actor, critic, setup.settings)
 

@@ -25,6 +25,7 @@ SMALL_GAIN = 0.01  # the policy starts out close to uniform
 class Logits(TensorDictModuleBase):
     """The parts of a multi-discrete action are padded to the longest, and the padding is masked."""
 
+    traceable = True
     valid: Tensor | None
 
     def __init__(self, trunk: Trunk, spaces: Spaces) -> None:
@@ -43,6 +44,8 @@ class Logits(TensorDictModuleBase):
 
 
 class MeanAndScale(TensorDictModuleBase):
+    traceable = True
+
     def __init__(self, trunk: Trunk, spaces: Spaces, settings: PolicySettings) -> None:
         super().__init__()
         self.in_keys, self.out_keys = [trunk.name], ["loc", "scale"]

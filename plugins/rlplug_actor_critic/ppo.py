@@ -17,6 +17,7 @@ from rlplug_actor_critic.heads import explained_variance, make_networks
 class PpoLoss(ClipPPOLoss):
     """`ClipPPOLoss` on the heads alone, after one pass through the trunks, and with no test of a value."""
 
+    traceable = True
     clip_value: float
 
     def __init__(self, trunks: nn.Module, actor: Any, critic: Any, setup: Setup) -> None:
@@ -57,7 +58,7 @@ class PpoLoss(ClipPPOLoss):
 
 
 class Ppo(GradientAlgorithm):
-    traceable = True
+    traceable = changes_only_tensors = True
     keys = ("action_log_prob",)
     next_keys = ("state_value",)
     settings: PpoSettings

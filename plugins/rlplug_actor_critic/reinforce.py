@@ -16,6 +16,8 @@ from rlplug_actor_critic.heads import make_networks
 class MonteCarloLoss(ReinforceLoss):
     """`ReinforceLoss` on the heads alone, over the steps where "counts" is true."""
 
+    traceable = True
+
     def __init__(self, trunks: nn.Module, actor: Any, critic: Any, settings: ReinforceSettings) -> None:
         super().__init__(actor, critic, loss_critic_type="l2", reduction="none", functional=False)
         self.trunks, self.settings = trunks, settings
@@ -37,7 +39,7 @@ class Reinforce(GradientAlgorithm):
     An episode belongs to it if it begins in the first segment. Going by its end would favour short ones.
     """
 
-    traceable = True
+    traceable = changes_only_tensors = True
     next_keys = ("state_value",)
     settings: ReinforceSettings
 

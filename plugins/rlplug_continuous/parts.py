@@ -8,7 +8,7 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequ
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, exploration_type
 
-from rlplug import Preprocessor, Schedule, Setup, Trunk, UserError
+from rlplug import Preprocessor, Schedule, Setup, Trunk, UserError, is_trained_agent
 
 
 def make_critics(setup: Setup) -> list[Any]:
@@ -33,6 +33,8 @@ def weigh(losses: Tensor, batch: TensorDictBase) -> Tensor:
 class Policy(TensorDictModuleBase):
     """Acts at random until learning starts, then with the actor and `noise`. One critic gives values."""
 
+    traceable = True
+
     def __init__(self, setup: Setup, loss: Any, noise: float = 0) -> None:
         super().__init__()
         self.in_keys, self.out_keys = list(setup.spaces.observations), ["action", "state_value"]
@@ -49,6 +51,6 @@ class Policy(TensorDictModuleBase):
         if exploration_type() == ExplorationType.RANDOM:
             if self.noise:
                 action = (action + self.noise * torch.randn_like(action)).clamp(-1, 1)
-            if self.training:
+            if not is_trained_agent():
                 action = torch.where(self.warm_up.value > 0, 2 * torch.rand_like(action) - 1, action)
         return data.set("action", action)

@@ -16,6 +16,8 @@ from rlplug_continuous.parts import Policy, make_critics, weigh
 
 
 class MeanAndLogScale(nn.Linear):
+    traceable = True
+
     def forward(self, features: Tensor) -> Any:
         mean, log_scale = super().forward(features).chunk(2, -1)
         return mean, log_scale.clamp(-20, 2)
@@ -23,6 +25,8 @@ class MeanAndLogScale(nn.Linear):
 
 class SacLoss(SACLoss):
     """Each of the three losses reaches its own parameters only, so one optimiser can minimise their sum."""
+
+    traceable = True
 
     def __init__(self, setup: Setup) -> None:
         settings: SacSettings = setup.settings
@@ -70,7 +74,7 @@ class SacLoss(SACLoss):
 
 
 class Sac(ReplayAlgorithm):
-    traceable = True
+    traceable = changes_only_tensors = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -15,6 +15,8 @@ from rlplug_continuous.parts import Policy, make_critics, weigh
 class Td3Loss(TD3Loss):
     """In two halves, since the actor learns less often than the critics."""
 
+    traceable = True
+
     def __init__(self, setup: Setup) -> None:
         settings: Td3Settings = setup.settings
         critics, trunk = make_critics(setup), Trunk(setup, preprocessed=True)
@@ -45,7 +47,7 @@ class Td3Loss(TD3Loss):
 
 
 class Td3(ReplayAlgorithm):
-    traceable = True
+    traceable = changes_only_tensors = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -21,7 +21,7 @@ from rlplug_dqn.probe import Probe
 
 
 class Dqn(ReplayAlgorithm):
-    traceable = True
+    traceable = changes_only_tensors = True
     settings: DqnSettings
     target_copies: torch.Tensor
 

@@ -3,7 +3,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
 
-from rlplug import Schedule
+from rlplug import Schedule, is_trained_agent
 from rlplug.kit import Categorical, JointActions, sometimes_random
 from rlplug_dqn import DqnSettings
 from rlplug_dqn.pop_art import PopArt
@@ -11,6 +11,8 @@ from rlplug_dqn.pop_art import PopArt
 
 class Explorer(TensorDictModuleBase):
     """Varies the greedy action, and writes the state's value in the units of the rewards."""
+
+    traceable = True
 
     def __init__(
         self, settings: DqnSettings, worker: int, joint: JointActions, pop_art: PopArt | None
@@ -38,8 +40,8 @@ class Explorer(TensorDictModuleBase):
     def _choose(self, values: Tensor, data: TensorDictBase) -> Tensor:
         if exploration_type() != ExplorationType.RANDOM:
             return data["action"]
-        if self.is_boltzmann and self.training:
+        if self.is_boltzmann and not is_trained_agent():
             return Categorical(values / self.level.value).sample()
-        epsilon = self.level.value if self.training else self.settings.evaluation_epsilon
+        epsilon = self.settings.evaluation_epsilon if is_trained_agent() else self.level.value
         allowed = self.joint.mask(data.get("action_mask", None))
         return sometimes_random(data["action"], values, allowed, epsilon)

@@ -6,16 +6,20 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torchrl.envs import ExplorationType, exploration_type
 
+from rlplug import is_trained_agent
 from rlplug.kit import JointActions, mask_scores
 from rlplug_dqn import DqnSettings
 
 
 class NoisyLinear(nn.Linear):
-    """Factorised Gaussian noise (Fortunato et al., 2018), drawn anew in each pass and off in evaluation.
+    """Factorised Gaussian noise (Fortunato et al., 2018), drawn anew in each pass that explores.
 
     TorchRL's layer keeps its noise in buffers, which Hogwild workers and target copies would share.
     """
+
+    traceable = True
 
     def __init__(self, inputs: int, outputs: int, noise: float) -> None:
         super().__init__(inputs, outputs)
@@ -24,7 +28,7 @@ class NoisyLinear(nn.Linear):
 
     def forward(self, features: Tensor) -> Tensor:
         plain = super().forward(features)
-        if not self.training:
+        if exploration_type() != ExplorationType.RANDOM or is_trained_agent():
             return plain
         normal = torch.randn(self.in_features + self.out_features, device=features.device)
         before, after = normal.abs().sqrt().copysign(normal).split([self.in_features, self.out_features])
@@ -36,6 +40,7 @@ class NoisyLinear(nn.Linear):
 class QHead(TensorDictModuleBase):
     """Writes each action's value, the greedy action and its value; with atoms, "log_probs" of each too."""
 
+    traceable = True
     support: Tensor
 
     def __init__(self, size: int, joint: JointActions, settings: DqnSettings) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.envs import ExplorationType
 from torchrl.objectives import DQNLoss
 from torchrl.objectives.value import TD0Estimator
 
@@ -15,13 +16,22 @@ from rlplug_dqn.pop_art import PopArt
 class _KeptTargets(TD0Estimator):
     """`DQNLoss` shows only squared errors, and Pop-Art needs the targets."""
 
+    traceable = True
+
     @torch.no_grad()
     def value_estimate(self, *args: Any, **kwargs: Any) -> Tensor:
         self.targets: Tensor = super().value_estimate(*args, **kwargs)
         return self.targets
 
+    def take_targets(self) -> Tensor:
+        targets = self.targets
+        del self.targets
+        return targets
+
 
 class QLoss(DQNLoss):
+    traceable = True
+
     def __init__(self, network: Any, settings: DqnSettings, pop_art: PopArt | None) -> None:
         super().__init__(
             network,
@@ -34,6 +44,7 @@ class QLoss(DQNLoss):
             use_prioritized_weights=False,
         )
         self.settings, self.pop_art = settings, pop_art
+        self.deterministic_sampling_mode = ExplorationType.RANDOM  # so that noisy layers have their noise
         self.make_value_estimator(_KeptTargets(gamma=settings.gamma, value_network=network))
         self._has_update_associated["value_network"] = True  # by `copy_to_target`
 
@@ -43,7 +54,9 @@ class QLoss(DQNLoss):
             batch["next", "reward"] = self.pop_art.reward(batch["next", "reward"], self._discount(batch))
         losses = super().forward(batch)["loss"]
         errors = batch["td_error"].squeeze(-1).sqrt()
-        return self._results(losses, errors, batch).set("target", self.value_estimator.targets.squeeze(-1))
+        return self._results(losses, errors, batch).set(
+            "target", self.value_estimator.take_targets().squeeze(-1)
+        )
 
     @torch.no_grad()
     def copy_to_target(self) -> None:
@@ -68,6 +81,8 @@ class DistributionalQLoss(QLoss):
 
     It agrees with TorchRL's `DistributionalDQNLoss`, which cannot be traced and has Double always on.
     """
+
+    traceable = True
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         batch = self._numbered(batch)

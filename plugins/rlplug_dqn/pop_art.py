@@ -10,6 +10,7 @@ from rlplug import Team
 class PopArt(nn.Module):
     """The networks give (Q - mean) / scale, where both follow the targets."""
 
+    traceable = True
     mean: Tensor
     scale: Tensor
 

@@ -6,7 +6,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from rlplug import Spaces
+from rlplug import Spaces, acting
 
 STATES = 128
 
@@ -40,7 +40,8 @@ class Probe(nn.Module):
 
     def mean_value(self, policy: Any) -> float:
         states = TensorDict({key: self.get_buffer(key) for key in self.names}, [STATES])
-        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-            value = policy.eval()(states)["state_value"].mean()
-        policy.train()
-        return float(value)
+        with (
+            acting(list(policy.modules()), is_trained=True),
+            set_exploration_type(ExplorationType.DETERMINISTIC),
+        ):
+            return float(policy(states)["state_value"].mean())

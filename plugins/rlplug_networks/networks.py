@@ -14,6 +14,8 @@ from rlplug_networks import Convolution, MlpSettings, NatureSettings
 class Mlp(Network):
     """Reads every part of the observation, images included, as one vector."""
 
+    traceable = True
+
     def __init__(self, settings: MlpSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
         sizes = [sum(prod(field.shape) for field in spaces.observations.values()), *settings.hidden]
@@ -27,6 +29,8 @@ class Mlp(Network):
 
 class Cnn(Network):
     """Convolutions for each image. Their results and any other observations go through dense layers."""
+
+    traceable = True
 
     def __init__(self, settings: NatureSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
@@ -84,6 +88,8 @@ def _dense(
 class Conv(nn.Conv2d):
     """For one image, a plain matrix product takes less time than oneDNN spends on preparing."""
 
+    traceable = True
+
     def forward(self, images: Tensor) -> Tensor:
         if len(images) > 1 or not images.is_cpu:
             return super().forward(images)
@@ -94,6 +100,8 @@ class Conv(nn.Conv2d):
 
 class WideLinear(nn.Linear):
     """With the weights on the left, MKL multiplies 16 to 100 rows by a large matrix up to a third faster."""
+
+    traceable = True
 
     def forward(self, features: Tensor) -> Tensor:
         if not (16 <= len(features) <= 100 and features.is_cpu):

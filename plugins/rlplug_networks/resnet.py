@@ -12,6 +12,8 @@ from rlplug_networks import ResNetSettings
 class ResNet(Network):
     """Reads an image, or a Box as [planes, height, width]. Its features are `channels` for each point."""
 
+    traceable = True
+
     def __init__(self, settings: ResNetSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
         (field, *others), shape = spaces.observations.values(), spaces.observation_space.shape

@@ -18,6 +18,8 @@ from .errors import UserError as UserError
 from .errors import suggest as suggest
 from .gradient.algorithm import GradientAlgorithm as GradientAlgorithm
 from .gradient.learner import GradientLearner as GradientLearner
+from .gradient.modes import acting as acting
+from .gradient.modes import is_trained_agent as is_trained_agent
 from .gradient.network import KeptReLU as KeptReLU
 from .gradient.network import Network as Network
 from .gradient.network import Preprocessor as Preprocessor
@@ -40,6 +42,7 @@ from .machine import STOP_SIGNALS as STOP_SIGNALS
 from .machine import follow_parent as follow_parent
 from .machine import import_named as import_named
 from .machine import main_module as main_module
+from .machine import safe_python_path as safe_python_path
 from .machine import seed_globally as seed_globally
 from .machine import usable_cores as usable_cores
 from .machine import usable_memory as usable_memory
@@ -57,12 +60,16 @@ from .plugin import AdvisorPlugin as AdvisorPlugin
 from .plugin import AlgorithmPlugin as AlgorithmPlugin
 from .plugin import BufferPlugin as BufferPlugin
 from .plugin import CommandPlugin as CommandPlugin
+from .plugin import CompilerPlugin as CompilerPlugin
 from .plugin import EnvironmentPlugin as EnvironmentPlugin
 from .plugin import NetworkPlugin as NetworkPlugin
 from .plugin import RunnerPlugin as RunnerPlugin
 from .plugin import hookimpl as hookimpl
 from .recipe.files import parse_assignment as parse_assignment
 from .record import RunRecord as RunRecord
+from .recording.graph import Function as Function
+from .recording.graph import Layout as Layout
+from .recording.graph import Recording as Recording
 from .settings import EnvironmentSettings as EnvironmentSettings
 from .settings import Fraction as Fraction
 from .settings import GradientSettings as GradientSettings

@@ -29,6 +29,11 @@ class Agent(ABC):
         """What its run put between the bare environment and it, which a caller must apply too."""
         self._first = True
 
+    @property
+    def has_values(self) -> bool:
+        """False for a policy without a critic."""
+        return True
+
     def reset(self) -> None:
         """Begins a new episode, which clears any recurrent state."""
         self._first = True
@@ -43,6 +48,8 @@ class Agent(ABC):
 
     def value(self, observation: Any, *, mask: Any = None) -> float:
         """The agent's estimate of the discounted return from here. It leaves recurrent state as it is."""
+        if not self.has_values:
+            raise ValueError('This agent estimates no values: its policy writes no "state_value".')
         return float(self.value_batch(self._encode(observation, mask), np.array([self._first]))[0])
 
     def watch(self, env: "VectorEnv") -> None:  # noqa: B027

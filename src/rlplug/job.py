@@ -15,7 +15,6 @@ from rlplug.agent import Agent
 from rlplug.console import notice
 from rlplug.environment import EnvironmentSource, SoleInstance, require_fit
 from rlplug.errors import UserError
-from rlplug.gradient.native import has_compiler
 from rlplug.lightning_extras import find_extras
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Choice, Recipe
@@ -209,14 +208,15 @@ def _compile_mode(setup: Setup, planned_updates: int) -> str:
     """Decided from the recipe and never from the clock or the cache, so that runs repeat."""
     run = setup.recipe.run
     mode = run.compile
+    can_build = any("trace" not in it.modes for it in setup.recipe.compilers("native") or ())
     if mode == "auto":
         may_end_early = run.target_return is not None or (run.minutes is not None and run.minutes < 10)
         enough = (
             IMAGE_UPDATES_THAT_REPAY_COMPILING if setup.spaces.has_images else UPDATES_THAT_REPAY_COMPILING
         )
         is_long = planned_updates >= enough and not may_end_early
-        return "native" if is_long and has_compiler() else "trace"
-    if mode == "native" and not has_compiler():
+        return "native" if is_long and can_build else "trace"
+    if mode == "native" and not can_build:
         notice('No C++ compiler was found, so run.compile is "trace".')
         return "trace"
     return mode

@@ -108,6 +108,18 @@ class AdvisorPlugin(Plugin):
     kind = "advisor"
 
 
+@dataclass(frozen=True, kw_only=True)
+class CompilerPlugin(Plugin):
+    """Implemented by a function from a `Recording` to a function with the same results, or to None."""
+
+    kind = "compiler"
+    modes: tuple[str, ...] = ("trace", "native")
+    """The values of `run.compile` under which it is asked."""
+    priority: int = 0
+    """The highest is asked first."""
+    is_available: Callable[[], bool] = lambda: True
+
+
 class Hooks:
     """Hooks only register. Each returns or yields records of its own kind."""
 
@@ -127,6 +139,9 @@ class Hooks:
     def rlplug_runners(self) -> Iterable[RunnerPlugin] | None: ...
 
     @_hookspec
+    def rlplug_compilers(self) -> Iterable[CompilerPlugin] | None: ...
+
+    @_hookspec
     def rlplug_commands(self) -> Iterable[CommandPlugin] | None: ...
 
     @_hookspec
@@ -143,6 +158,7 @@ RECORDS: tuple[type[Plugin], ...] = (
     NetworkPlugin,
     BufferPlugin,
     RunnerPlugin,
+    CompilerPlugin,
     CommandPlugin,
     AdvisorPlugin,
 )

@@ -100,6 +100,12 @@ class Registry:
     def of_kind(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.plugin.kind == kind]
 
+    def compilers(self, mode: str) -> list[Any] | None:
+        """Those to ask under a value of `run.compile`, in order. None if nothing is to be recorded."""
+        plugins: list[Any] = [entry.plugin for entry in self.of_kind("compiler")]
+        suited = (it for it in plugins if mode in it.modes and it.is_available())
+        return None if mode in ("off", "auto") else sorted(suited, key=lambda it: -it.priority)
+
     def command_tables(self) -> dict[str, type[Settings]]:
         """A command that has settings owns the table of its name, which a run passes over."""
         commands = (entry.plugin for entry in self.of_kind("command"))

@@ -5,9 +5,8 @@ import torch
 from gymnasium import spaces
 
 import rlplug
-from rlplug.gradient import native
-from rlplug.gradient.graph import derive
 from rlplug.gradient.optimizers import RULES, OptimizerState
+from rlplug_compilers import has_cpp_compiler, inductor
 
 IMAGES = {"observation_space": spaces.Box(0, 255, (40, 40, 3), "uint8"), "action_space": spaces.Discrete(3)}
 
@@ -33,38 +32,28 @@ def test_tracing_changes_no_result(make_learner, register, changes):
     torch.testing.assert_close(weights_after(make_learner(run__compile="trace", **changes)), plain)
 
 
-@pytest.mark.skipif(not native.has_compiler(), reason="needs a C++ compiler")
-def test_a_native_graph_follows_its_parameters_writes_in_place_and_is_built_once(monkeypatch, capsys):
+@pytest.mark.skipif(not has_cpp_compiler(), reason="needs a C++ compiler")
+def test_a_native_graph_follows_its_parameters_writes_in_place_and_is_built_once(derive, monkeypatch):
     weight, total = torch.ones(3), torch.zeros(3)
 
     def accumulate(inputs):
-        return [inputs[1].add_(inputs[0] * weight).sum()]
+        return [inputs[1].add_(inputs[0] * weight).sum(), torch.rand(2) + torch.empty(2).exponential_()]
 
-    function = derive(accumulate, [torch.ones(3), total], "native")
-    monkeypatch.setattr(native, "_build", None)
-    again = derive(accumulate, [torch.ones(3), total], "native")
-    assert function([torch.arange(3.0), total])[0] == 3
+    assert derive(accumulate, "native", "inductor")([torch.arange(3.0), total])[0] == 3
+    monkeypatch.setattr(inductor, "_build", None)
     weight.mul_(2)
-    assert again([torch.arange(3.0), total])[0] == 9
+    assert derive(accumulate, "native", "inductor")([torch.arange(3.0), total])[0] == 9
     assert total.tolist() == [0, 3, 6]
     assert len(list(Path("cache").glob("*.pt2"))) == 1
-    assert "failed" not in capsys.readouterr().err
 
 
-def test_a_graph_that_cannot_be_compiled_still_runs(monkeypatch, capsys):
-    monkeypatch.setattr(native, "_build", None)
-    assert derive(lambda inputs: [inputs[0] + 1], [torch.ones(1)], "native")([torch.ones(1)])[0] == 2
-    assert "Compiling failed" in capsys.readouterr().err
-
-
-def test_recording_leaves_buffers_and_randomness_untouched():
-    counter, before = torch.zeros(1), torch.get_rng_state()
-    function = derive(
-        lambda inputs: [counter.add_(1) + torch.rand(1) * inputs[0]], [torch.ones(1)], "trace", [counter]
+def test_recording_has_the_effects_of_one_plain_call(derive):
+    counter, expected = (
+        torch.zeros(1),
+        torch.manual_seed(0) and [torch.rand(1) + count for count in (1, 2, 3)],
     )
-    assert counter == 0
-    assert torch.equal(torch.get_rng_state(), before)
-    assert [function([torch.zeros(1)])[0].item() for _ in range(3)] == [1, 2, 3]
+    function = torch.manual_seed(0) and derive(lambda inputs: [counter.add_(1) + torch.rand(1) * inputs[0]])
+    assert [function([torch.ones(1)])[0].item() for _ in range(3)] == expected
 
 
 def test_learners_that_share_follow_each_others_weights_and_statistics(make_learner):
@@ -157,7 +146,7 @@ def test_gradients_are_clipped_to_the_norm(make_learner):
     assert (weights_after(learner, 1) - before).norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
-def test_a_large_root_is_right_for_zeros_and_subnormal_numbers():
+def test_a_large_root_is_right_for_zeros_and_subnormal_numbers(derive):
     numbers = torch.cat([torch.logspace(-44, 38, 2**17), torch.tensor([0, torch.inf])])
-    traced = derive(lambda inputs: [inputs[0].sqrt(), inputs[0].clone().sqrt_()], [numbers], "trace")
+    traced = derive(lambda inputs: [inputs[0].sqrt(), inputs[0].clone().sqrt_()], compiler="mkl")
     torch.testing.assert_close(list(traced([numbers])), [numbers.sqrt()] * 2, rtol=3e-7, atol=0)

@@ -23,7 +23,7 @@ class Names(dict[str, int]):
     def add(self, name: str, where: str) -> int:
         if name not in self:
             if not name:
-                raise UserError(f"{where}: a {self.kind} has no name", KEY)
+                raise UserError(f"{where}: the {self.kind} has no name", KEY)
             if (other := self.folded.setdefault(name.casefold(), name)) != name:
                 raise UserError(
                     f"{where}: the {self.kind}s {other!r} and {name!r} differ only in letter case", KEY

@@ -17,6 +17,8 @@ from rlplug.kit import mask_scores
 class PolicyAndValue(nn.Module):
     """From flat planes to a logit for each move, and the value for the player to move."""
 
+    traceable = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         settings, choice = setup.settings, setup.recipe.network
@@ -62,6 +64,8 @@ def folded(network: PolicyAndValue) -> PolicyAndValue:
 
 class AlphaZeroLoss(LossModule):
     """(z - v)^2 - pi . log p + c |weights|^2, where p is over the legal moves."""
+
+    traceable = True
 
     def __init__(self, network: PolicyAndValue, weight_decay: float) -> None:
         super().__init__()

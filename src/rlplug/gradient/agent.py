@@ -1,6 +1,7 @@
 """The agent of a gradient algorithm."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,29 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from rlplug.agent import Agent
 from rlplug.gradient.actor import Actor
-from rlplug.recipe.tables import CompileMode
+from rlplug.gradient.modes import acting
+from rlplug.gradient.weights import load_resizing
+from rlplug.recording.function import Options, Part
 from rlplug.spaces import Array, Arrays, Spaces
 
 
 class PolicyAgent(Agent):
     """Acts with a TensorDict policy, on the CPU and in evaluation mode."""
 
-    def __init__(self, policy: Any, spaces: Spaces, deterministic: bool, mode: CompileMode) -> None:
+    def __init__(self, policy: Any, spaces: Spaces, deterministic: bool, options: Options) -> None:
         super().__init__(spaces, deterministic)
-        self.policy, self._mode = policy.eval(), mode
+        self.policy, self._part = policy.eval(), Part("policy", [policy], options)
         self._actors: dict[Any, Actor] = {}
         self._steps: dict[Any, Callable[[], Sequence[Tensor]]] = {}
         self._latest: Actor | None = None
+
+    @cached_property
+    def has_values(self) -> bool:  # type: ignore[override]
+        return "state_value" in self._example_actor().example
+
+    def _example_actor(self) -> Actor:
+        example = {key: np.ones((1, *it.shape), it.dtype) for key, it in self.spaces.fields.items()}
+        return Actor(self._part, example, is_trained=True)
 
     def act_batch(self, observations: Arrays, first: Array, deterministic: bool) -> Array:
         actor, outputs = self._run("action", observations, first, deterministic)
@@ -34,15 +45,18 @@ class PolicyAgent(Agent):
         return self._in_raw_rewards(self._run("state_value", observations, first, True)[1][0]).numpy().copy()
 
     def as_function(self) -> tuple[Callable[[dict[str, Any]], dict[str, Any]], dict[str, Any]]:
-        example = {key: np.ones((1, *it.shape), it.dtype) for key, it in self.spaces.fields.items()}
-        actor = Actor(self.policy, example, "off")
+        actor = self._example_actor()
 
         def function(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
             data = TensorDict(inputs, next(iter(inputs.values())).shape[:1])
             data["is_init"] = torch.zeros(*data.shape, 1, dtype=torch.bool)  # zeros as memory do the same
-            with set_exploration_type(ExplorationType.DETERMINISTIC):
+            with (
+                acting(self._part.modules, is_trained=True),
+                set_exploration_type(ExplorationType.DETERMINISTIC),
+            ):
                 data = self.policy(data)
-            outputs = {"action": data["action"], "value": self._in_raw_rewards(data["state_value"])}
+            value = data.get("state_value", torch.full_like(data["is_init"], torch.nan, dtype=torch.float32))
+            outputs = {"action": data["action"], "value": self._in_raw_rewards(value)}
             return outputs | {key: data["next", key] for key in actor.memory_keys}
 
         return function, {key: actor.inputs[key] for key in actor.memory_keys}
@@ -56,7 +70,7 @@ class PolicyAgent(Agent):
     ) -> tuple[Actor, Sequence[Tensor]]:
         form = len(first), *observations
         if form not in self._actors:
-            self._actors[form] = Actor(self.policy, observations, self._mode)
+            self._actors[form] = Actor(self._part, observations, is_trained=True)
         actor, latest = self._actors[form], self._latest
         if latest is not actor and latest is not None and latest.batch_size == actor.batch_size:
             # A mask that comes or goes in mid-episode changes the actor, and must not lose the memory.
@@ -73,4 +87,6 @@ class PolicyAgent(Agent):
         return self.policy.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.policy.load_state_dict(state)
+        load_resizing(self.policy, state)
+        self.policy.eval()  # loading may have added layers
+        self._part.look()

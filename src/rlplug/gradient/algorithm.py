@@ -1,5 +1,6 @@
 """What a gradient algorithm provides: how to act, what to minimise, and when."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any, ClassVar, Self
 
@@ -12,12 +13,14 @@ from rlplug.agent import Agent
 from rlplug.errors import UserError
 from rlplug.gradient.agent import PolicyAgent
 from rlplug.gradient.learner import GradientLearner
+from rlplug.gradient.modes import keep_targets_in_evaluation_mode
 from rlplug.gradient.normalizer import RewardScale
 from rlplug.gradient.objective import Objective
 from rlplug.kit.returns import advantages
 from rlplug.learner import Algorithm, Learner
 from rlplug.machine import usable_memory
-from rlplug.recipe.tables import CompileMode
+from rlplug.recording.eligibility import says_so
+from rlplug.recording.function import Options
 from rlplug.setup import Setup
 
 
@@ -25,8 +28,11 @@ class GradientAlgorithm(nn.Module, Algorithm):
     """A subclass's constructor sets `policy` and `loss`. Its settings derive from `GradientSettings`."""
 
     traceable: ClassVar[bool] = False
-    """True promises that all that changes in `policy` and `loss` is a tensor that changes in place,
-    and that neither branches on a tensor's value."""
+    """True lets the methods and functions that this very class gives to modules and objectives be recorded.
+    Each module's own class answers for that module."""
+    changes_only_tensors: ClassVar[bool] = False
+    """True, in this very class, promises that `learn` changes modules only by writing to their tensors, and
+    leaves the batch's keys alone. It spares the learner a look at them before each update."""
 
     policy: Any
     """A TensorDict module that writes "action" and, for `Agent.value`, "state_value". It explores when
@@ -70,10 +76,14 @@ class GradientAlgorithm(nn.Module, Algorithm):
         if self.setup.spaces.action_kind == "continuous" and self.setup.spaces.has_bounded_actions:
             learner.log("actions_at_bounds", float((batch["action"].abs() >= 0.99).float().mean()))
 
-    @property
-    def mode(self) -> CompileMode:
-        mode = self.setup.recipe.run.compile
-        return mode if self.traceable and mode != "auto" else "off"
+    def recording_options(self, mode: str, say: Callable[[str], None]) -> Options:
+        own = (vars(it) for it in type(self).__mro__ if it is not GradientAlgorithm)
+        is_forbidden = next((it["traceable"] for it in own if "traceable" in it), None) is False
+        compilers = None if is_forbidden else self.setup.recipe.compilers(mode)
+        # The promise can hold only for a network that the algorithm's author knows.
+        packages = {it.entry.package for it in (self.setup.recipe.algorithm, self.setup.recipe.network) if it}
+        is_quiet = says_so(type(self), "changes_only_tensors") and len(packages) == 1
+        return Options(compilers, self, not is_quiet, say)
 
     @classmethod
     def _build(cls, setup: Setup) -> Self:
@@ -87,6 +97,7 @@ class GradientAlgorithm(nn.Module, Algorithm):
         # Built in place: moving a TorchRL loss can part its functional parameters from their module's.
         with torch.device(setup.team.device):
             algorithm = cls._build(setup)
+        keep_targets_in_evaluation_mode(algorithm)
         return GradientLearner(algorithm)
 
     @classmethod
@@ -94,8 +105,9 @@ class GradientAlgorithm(nn.Module, Algorithm):
         algorithm = cls._build(setup)
         algorithm.objectives()  # raises now for a bad schedule, and not after the run has begun
         # An agent takes too few steps to repay compiling.
-        mode: CompileMode = "off" if algorithm.mode == "off" else "trace"
-        return PolicyAgent(algorithm.policy, setup.spaces, setup.recipe.evaluation.deterministic, mode)
+        mode = "off" if setup.recipe.run.compile == "off" else "trace"
+        options = algorithm.recording_options(mode, say=lambda line: None)  # the learner has said it
+        return PolicyAgent(algorithm.policy, setup.spaces, setup.recipe.evaluation.deterministic, options)
 
     @classmethod
     def check_resources(cls, setup: Setup) -> int | None:
@@ -118,4 +130,4 @@ class GradientAlgorithm(nn.Module, Algorithm):
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:
         recipe = setup.recipe
-        return (recipe.run.steps or 0) // (recipe.learners * setup.segment_size) if cls.traceable else 0
+        return (recipe.run.steps or 0) // (recipe.learners * setup.segment_size)

@@ -14,8 +14,10 @@ from torchrl.collectors import BaseCollector
 from rlplug.environment import VectorEnv
 from rlplug.errors import TrainingError
 from rlplug.gradient.actor import Actor
-from rlplug.recipe.tables import CompileMode
+from rlplug.recording.function import Options, Part
 from rlplug.spaces import Arrays
+
+NOT_RECORDED = Options(compilers=None)
 
 
 class VectorCollector(BaseCollector):
@@ -40,7 +42,7 @@ class VectorCollector(BaseCollector):
         seed: int | None = None,
         keys: Sequence[str] = (),
         next_keys: Sequence[str] = (),
-        mode: CompileMode = "off",
+        options: Options = NOT_RECORDED,
         device: str = "cpu",
         batch_device: str = "cpu",
     ) -> None:
@@ -49,7 +51,8 @@ class VectorCollector(BaseCollector):
         each, count = envs[0].num_envs, envs[0].num_envs * len(envs)
         self.frames_per_batch = self.requested_frames_per_batch = count * segment_steps
         seeds = [None if seed is None else seed + index * each for index in range(len(envs))]
-        actors = [Actor(policy, env.restart(own), mode, device) for env, own in zip(envs, seeds, strict=True)]
+        self.part = Part("policy", [policy], options)
+        actors = [Actor(self.part, env.restart(own), device) for env, own in zip(envs, seeds, strict=True)]
         stored, example = list(dict.fromkeys(["action", *next_keys, *keys])), actors[0]
 
         def over_time(row: Tensor, place: str = batch_device) -> Tensor:

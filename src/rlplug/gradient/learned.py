@@ -5,13 +5,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rlplug.gradient.cuda import Mirror
+from rlplug.gradient.modes import functional_networks
+from rlplug.gradient.network import Network
 from rlplug.gradient.normalizer import Normalizer, RewardScale
-from rlplug.gradient.optimizers import OptimizerState
+from rlplug.gradient.transfers import Mirror
 from rlplug.gradient.update import Update
+from rlplug.gradient.weights import RESIZED, FlatWeights, load_resizing
 from rlplug.learner import Served
+from rlplug.recording.eligibility import modules_in
 
 if TYPE_CHECKING:
     from rlplug.gradient.algorithm import GradientAlgorithm
@@ -20,7 +23,8 @@ if TYPE_CHECKING:
 class Learned:
     """The weights, the optimisers' state and every saved buffer, such as a target network."""
 
-    def __init__(self, algorithm: "GradientAlgorithm", updates: list[Update]) -> None:
+    def __init__(self, algorithm: "GradientAlgorithm", flat: FlatWeights, updates: list[Update]) -> None:
+        self.flat = flat
         self.algorithm, self.updates, team = algorithm, updates, algorithm.setup.team
         self.mirrors: list[Mirror] = []
         """Of the buffers on a device whose originals are shared in main memory."""
@@ -28,22 +32,21 @@ class Learned:
         # TorchRL's losses keep their settings in buffers, which a checkpoint must not put back.
         self._scalars = {key: it.clone() for key, it in algorithm.named_buffers() if it.ndim == 0}
         if team.average:  # unlike machines may round the same initialisation differently
-            for tensor in [update.weights for update in updates] + [it[0] for it in self._buffers()]:
+            for tensor in [flat.private, *(it[0] for it in self._buffers())]:
                 if tensor.is_floating_point():
                     team.average(tensor)
 
     def refresh(self) -> None:
         """Takes in what other workers have written."""
-        for update in self.updates:
-            update.refresh()
+        self.flat.refresh()
         for mirror in self.mirrors:
             mirror.pull()
 
     def start_from(self, agent_state: dict[str, Any]) -> None:
         loss = self.algorithm.loss
-        self.algorithm.policy.load_state_dict(agent_state)
-        for update in self.updates:
-            update.state.weights.copy_(update.weights)
+        load_resizing(self.algorithm.policy, agent_state)
+        self.flat.publish()
+        self.flat.look()
         for name, targets in loss.named_children():
             if name.startswith("target_") and name.endswith("_params"):
                 targets.data.update_(getattr(loss, name.removeprefix("target_")).data)
@@ -54,19 +57,19 @@ class Learned:
         self.refresh()
         now = dict(self.algorithm.named_buffers())
         return {
-            "algorithm": self.algorithm.state_dict(),
-            "constants": [key for key, first in self._scalars.items() if torch.equal(now[key], first)],
-            "optimizers": [update.state._asdict() for update in self.updates],
+            "algorithm": self.marked(self.algorithm.state_dict()),
+            "constants": [
+                key for key, it in self._scalars.items() if key in now and torch.equal(now[key], it)
+            ],
+            **self.flat.state_dict(),
             "server_updates": int(self.server_updates or 0),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         algorithm = state["algorithm"]
         constants = {key: self._scalars[key] for key in state.get("constants", ()) if key in algorithm}
-        self.algorithm.load_state_dict(algorithm | constants)
-        for update, saved in zip(self.updates, state["optimizers"], strict=True):
-            for name, tensor in update.state._asdict().items():
-                tensor.copy_(saved[name])
+        load_resizing(self.algorithm, algorithm | constants)
+        self.flat.load_state_dict(state)
         if self.server_updates is not None:
             self.server_updates.fill_(state.get("server_updates", 0))
         for mirror in self.mirrors:
@@ -75,22 +78,27 @@ class Learned:
     def share(self, shared: list[Tensor] | None) -> list[Tensor]:
         buffers = self._buffers()
         if shared is None:
-            own = [tensor for update in self.updates for tensor in update.state] + [it[0] for it in buffers]
+            own = [
+                self.flat.private,
+                *(it for state in self.flat.states for it in state[1:]),
+                *(it[0] for it in buffers),
+            ]
             shared = [tensor.detach().to("cpu", copy=True).share_memory_() for tensor in own]
         tensors, is_mirrored = iter(shared), self.algorithm.setup.team.device != "cpu"
-        for update in self.updates:
-            update.state = OptimizerState(*(next(tensors) for _ in update.state))
-            update.is_mirrored = is_mirrored
+        self.flat.share(next(tensors), [[next(tensors) for _ in state[1:]] for state in self.flat.states])
         for aliases, tensor in zip(buffers, tensors, strict=True):
             if is_mirrored:
                 self.mirrors.append(Mirror(aliases, tensor))
                 continue
             for buffer in aliases:
                 buffer.data = tensor
+        self.flat.look()
         self.refresh()
         return shared
 
     def serve(self, push: Callable[[int, Tensor, float, float], None]) -> Served:
+        self.flat.serve()
+        self.flat.mark()
         for index, update in enumerate(self.updates):
             update.push = partial(push, index)
         averaging = [it for it in self.algorithm.modules() if isinstance(it, Normalizer | RewardScale)]
@@ -101,6 +109,26 @@ class Learned:
             [buffer for module in averaging for buffer in module.buffers()],
             self.server_updates,
         )
+
+    def marked(self, state: dict[str, Any]) -> dict[str, Any]:
+        return state | {RESIZED: True} if self.flat.is_resized else state
+
+    def network_buffers(self) -> list[tuple[dict[str, Any], str]]:
+        """Where the statistics are that a forward pass changes, as batch normalisation's."""
+        found: list[tuple[Any, str]] = []
+        for module in modules_in([self.algorithm]):
+            if isinstance(module, Network | nn.modules.batchnorm._NormBase):
+                found += [(it._buffers, name) for it in module.modules() for name in it._buffers]
+        for _, _, held, _ in functional_networks(self.algorithm):  # stacked copies have their own
+            found += [
+                ({"it": held[key]}, "it") for key in held.keys(True, True) if "running_" in str(key[-1])
+            ]
+        unique = {id(table[name]): (table, name) for table, name in found if table[name] is not None}
+        return [
+            (table, name)
+            for table, name in unique.values()
+            if table[name].is_floating_point() and not table[name].is_meta
+        ]
 
     def _buffers(self) -> list[list[Tensor]]:
         """Each saved buffer with its aliases: a TorchRL loss has its own handles on a module's tensors."""

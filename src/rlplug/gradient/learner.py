@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
+from rlplug.console import notice
 from rlplug.gradient.collector import VectorCollector
 from rlplug.gradient.learned import Learned
 from rlplug.gradient.network import Trunk
 from rlplug.gradient.normalizer import Normalizer
 from rlplug.gradient.schedule import Schedule
 from rlplug.gradient.update import Update
+from rlplug.gradient.weights import FlatWeights
 from rlplug.learner import Learner, Report, Served
 from rlplug.machine import seed_globally
+from rlplug.recording.function import Part
 
 if TYPE_CHECKING:
     from rlplug.gradient.algorithm import GradientAlgorithm
@@ -32,10 +35,12 @@ class GradientLearner(Learner):
     def __init__(self, algorithm: "GradientAlgorithm") -> None:
         self.setup = setup = algorithm.setup
         self.algorithm = algorithm
-        objectives = nn.ModuleList(algorithm.objectives()).to(setup.team.device)
+        say = cache(notice) if setup.team.index == 0 else lambda line: None
+        self._options = options = algorithm.recording_options(setup.recipe.run.compile, say)
+        self.flat = flat = FlatWeights(algorithm, algorithm.objectives, setup.team.device)
         self.updates = [
-            Update(algorithm.loss, each, algorithm.mode, setup.team, algorithm.reward_scale)  # type: ignore[arg-type]
-            for each in objectives
+            Update(algorithm.loss, objective, options, setup.team, algorithm.reward_scale, flat)
+            for objective in flat.objectives
         ]
         self.steps = 0
         """The run's step count, with the segment that is being learned from."""
@@ -43,10 +48,9 @@ class GradientLearner(Learner):
         """The steps that this learner has collected."""
         self.stored_since = 0
         """The run's step count when the buffer was last empty, from which a warm-up counts."""
-        self._learned = Learned(algorithm, self.updates)
-        modules = [*algorithm.modules(), *objectives.modules()]
-        self._schedules = [module for module in modules if isinstance(module, Schedule)]
-        self._normalizers = [module for module in modules if isinstance(module, Normalizer)]
+        self._learned = Learned(algorithm, flat, self.updates)
+        self._find_modules()
+        self._may_have_changed = False
         self._report = Report()
         groups = setup.recipe.env.settings.groups or 1
         with ExitStack() as opened:
@@ -75,7 +79,7 @@ class GradientLearner(Learner):
             seed=self.setup.seed("environments"),
             keys=[*algorithm.keys, *(key for trunk in trunks for key in trunk.kept_keys)],
             next_keys=algorithm.next_keys,
-            mode=algorithm.mode,
+            options=self._options,
             device=self.setup.team.device,
             # A buffer keeps its books in main memory, and reading them back would wait for the device.
             batch_device="cpu" if self.setup.recipe.buffer else self.setup.team.device,
@@ -85,12 +89,14 @@ class GradientLearner(Learner):
         team, collector = self.setup.team, self.collector
         in_lockstep = team.size if team.average else 1
         taken = 0
+        if self._may_have_changed:
+            self._look()
         while taken < steps:
             for schedule in self._schedules:
                 schedule.move_to(now + taken * in_lockstep)
             if not team.all_agree(collector.fill(team.is_stopping)):
                 break
-            batch = collector.collect()
+            batch = collector.collect().copy() if self._options.is_watched else collector.collect()
             taken += collector.frames_per_batch
             self.own_steps += collector.frames_per_batch
             self.steps = now + taken * in_lockstep
@@ -101,13 +107,34 @@ class GradientLearner(Learner):
                 rewards.observe(batch, team)
             if self.own_steps % INSPECTION_PERIOD < collector.frames_per_batch:
                 self.algorithm.inspect(batch, self)
+            if self._options.is_watched:
+                self.flat.mark()
             self.algorithm.learn(batch, self)
+            if self._options.is_watched:
+                self._look()
             # Last, so that a batch is learned from as it was seen.
             for normalizer in self._normalizers:
                 normalizer.observe(batch, team)
             for mirror in self._learned.mirrors:
                 mirror.push()
         return taken
+
+    def _look(self) -> None:
+        """Takes in whatever code has done to the modules."""
+        for update in self.updates if self._may_have_changed else ():
+            update.look()
+        self.flat.look()
+        if self._layouts != self.flat.layouts:
+            self._find_modules()
+            self.collector.part.start_anew()
+        self.collector.part.look()
+        self._may_have_changed = False
+
+    def _find_modules(self) -> None:
+        modules = [module for root in (self.algorithm, *self.flat.objectives) for module in root.modules()]
+        self._schedules = [module for module in modules if isinstance(module, Schedule)]
+        self._normalizers = [module for module in modules if isinstance(module, Normalizer)]
+        self._layouts, self._statistics = self.flat.layouts, self._learned.network_buffers()
 
     @property
     def server_updates(self) -> int | None:
@@ -117,7 +144,12 @@ class GradientLearner(Learner):
 
     def update(self, batch: TensorDictBase, objective: int = 0) -> dict[str, Tensor]:
         """One optimiser step on a minibatch. Returns the loss's results that are not scalars."""
-        return self.updates[objective](batch)
+        results = self.updates[objective](batch)
+        if self._statistics and (team := self.setup.team).average:
+            for table, name in self._statistics:  # as under DistributedDataParallel, the first rank's hold
+                team.average(buffer := table[name] * (team.size * (team.index == 0)))
+                table[name].data.copy_(buffer)
+        return results
 
     def restart_episodes(self) -> None:
         self.collector.set_seed(self.setup.seed(f"episodes after {self.own_steps}"))
@@ -137,10 +169,11 @@ class GradientLearner(Learner):
 
     def agent_state(self) -> dict[str, Any]:
         self._learned.refresh()
-        return self.algorithm.policy.state_dict()
+        return self._learned.marked(self.algorithm.policy.state_dict())
 
     def load_agent_state(self, state: dict[str, Any]) -> None:
         self._learned.start_from(state)
+        self._may_have_changed = True
 
     def state_dict(self) -> dict[str, Any]:
         rewards = self.algorithm.reward_scale
@@ -148,6 +181,7 @@ class GradientLearner(Learner):
         is_saved = getattr(choice and choice.settings, "saved", True)
         return self._learned.state_dict() | {
             "collector": self.collector.state_dict(),
+            "parts": [part.state_dict() for part in self.parts],
             "buffer": self.buffer.state_dict() if has_buffer and is_saved else None,
             "lost_buffer": has_buffer and not is_saved,
             "reward_sums": None if rewards is None else rewards.sums.tolist(),
@@ -159,7 +193,10 @@ class GradientLearner(Learner):
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         self._learned.load_state_dict(state)
         self.steps, self.own_steps = state["steps"], state["own_steps"]
-        self.stored_since = state["stored_since"]
+        self.stored_since, self._may_have_changed = state["stored_since"], True
+        self._look()
+        for part, saved in zip(self.parts, state.get("parts", ()), strict=False):
+            part.load_state_dict(saved)
         losses = []
         if state["buffer"] is not None:
             self.buffer.load_state_dict(state["buffer"])
@@ -179,7 +216,7 @@ class GradientLearner(Learner):
     def adopt(self, state: dict[str, Any], now: int) -> None:
         own = {key: it for key, it in self.algorithm.state_dict().items() if key.endswith("_extra_state")}
         self._learned.load_state_dict(state | {"algorithm": state["algorithm"] | own})
-        self.own_steps, self.stored_since = state["own_steps"], now
+        self.own_steps, self.stored_since, self._may_have_changed = state["own_steps"], now, True
         self.restart_episodes()
         seed_globally(self.setup.seed(f"learning after {now}"))
 
@@ -188,6 +225,10 @@ class GradientLearner(Learner):
 
     def attach(self, push: Callable[[int, Tensor, float, float], None]) -> Served:
         return self._learned.serve(push)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self.collector.part, *(update.part for update in self.updates)]
 
     def close(self) -> None:
         self._opened.close()

@@ -1,18 +1,30 @@
 """What a network plugin provides, and the trunk that the host makes of it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import nullcontext
 from copy import copy
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
+from rlplug.gradient.modes import is_trained_agent
 from rlplug.gradient.normalizer import Normalizer, PixelScale
+from rlplug.recording.eligibility import PlainIfNeeded, first_undeclared
+from rlplug.recording.plain_call import call_plainly
+from rlplug.recording.recorder import active
 from rlplug.setup import Setup
 from rlplug.spaces import Field, Spaces
+
+MODAL = (
+    nn.modules.dropout._DropoutNd,
+    nn.modules.batchnorm._NormBase,
+    nn.utils.parametrize.ParametrizationList,
+)
+"""Layers whose results in learning are not those that they gave in acting."""
 
 
 class Network(nn.Module, ABC):
@@ -20,6 +32,8 @@ class Network(nn.Module, ABC):
 
     size: int
     """The length of a feature vector."""
+    traceable: ClassVar[bool] = False
+    """True, in this very class, lets it be recorded. Otherwise it runs as plain PyTorch."""
 
     def __init__(self, settings: Any, spaces: Spaces) -> None:
         super().__init__()
@@ -90,7 +104,7 @@ class Preprocessor(TensorDictModuleBase):
         return data
 
 
-class Trunk(TensorDictModuleBase):
+class Trunk(TensorDictModuleBase, PlainIfNeeded):
     """The recipe's network as a TensorDict module that writes feature vectors under `name`.
 
     It scales images to [0, 1], applies `normalize`, and runs the `lstm`: over the last dimension of a
@@ -123,9 +137,9 @@ class Trunk(TensorDictModuleBase):
         self._is_mixed = setup.recipe.trainer.precision == "bf16-mixed"
         self.lstm = nn.LSTMCell(self.network.size, choice.settings.lstm) if choice.settings.lstm else None
         self.size: int = choice.settings.lstm or self.network.size
-        relus = [
-            layer for layer in self.network.modules() if isinstance(layer, KeptReLU) and keep_activations
-        ]
+        layers = list(self.network.modules())
+        keep_activations &= self.plain_child() is None and not any(isinstance(it, MODAL) for it in layers)
+        relus = [layer for layer in layers if isinstance(layer, KeptReLU) and keep_activations]
         self._relus = {f"{name}_kept_{index}": relu for index, relu in enumerate(relus)}
         self.kept_keys = list(self._relus)
         self._memory_key = f"{name}_memory"
@@ -143,17 +157,28 @@ class Trunk(TensorDictModuleBase):
             observations["observation"] = torch.cat([*vector, flat("action")], -1)
         for key, relu in self._relus.items():
             relu.kept, relu.recalled = [], flat(key) if key in data and torch.is_grad_enabled() else None
-        device = next(iter(observations.values())).device.type
-        is_low = self._is_mixed and self.training
-        with torch.autocast(device, torch.bfloat16, cache_enabled=False) if is_low else nullcontext():
-            features = self.network(observations)
-        features = features.float().unflatten(0, data.shape)
+        features = self._features(observations).unflatten(0, data.shape)
         for key, relu in self._relus.items():
             if relu.kept:
                 data[key] = relu.kept[0].unflatten(0, data.shape)
             relu.kept = relu.recalled = None
         data[self.name] = features if self.lstm is None else self._remember(self.lstm, features, data)
         return data
+
+    def plain_child(self) -> nn.Module | None:
+        return self.network if first_undeclared([self.network]) else None
+
+    def _features(self, observations: dict[str, Tensor]) -> Tensor:
+        inputs, is_low = list(observations.values()), self._is_mixed and not is_trained_agent()
+        keys, device = list(observations), inputs[0].device.type
+
+        def run(tensors: Sequence[Tensor]) -> Tensor:
+            with torch.autocast(device, torch.bfloat16, cache_enabled=False) if is_low else nullcontext():
+                return self.network(dict(zip(keys, tensors, strict=True))).float()
+
+        if (recorder := active.get()) is not None and id(self.network) in recorder.plain_modules:
+            return call_plainly(recorder, self.network, recorder.plain_modules[id(self.network)], run, inputs)
+        return run(inputs)
 
     def _prepare(self, key: str, observation: Tensor) -> Tensor:
         if self.normalizers is not None:

@@ -27,7 +27,9 @@ class Objective(nn.Module):
         loss: Callable[[TensorDictBase], TensorDictBase] | None = None,
     ) -> None:
         super().__init__()
-        self.moved = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
+        self.listed = list(dict.fromkeys(parameters))
+        self.moved = [parameter for parameter in self.listed if parameter.requires_grad]
+        """Those that have ever been trainable. One that is frozen for now is left as it is."""
         self.losses, self.loss = losses, loss
         self.settings = settings = settings or setup.settings
         if settings.lr_schedule == "linear":

@@ -1,5 +1,6 @@
 """Values that change with the run's step count."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +21,7 @@ class Schedule(nn.Module):
         super().__init__()
         self.start, self.end, self.steps = start, end, steps
         self.register_buffer("value", torch.tensor(float(start)), persistent=False)
-        self._current = start
+        self._current = np.array(float(start))  # in an array, since a new number would count as a change
 
     def at(self, steps: int) -> float:
         if steps >= self.steps:
@@ -28,9 +29,9 @@ class Schedule(nn.Module):
         return self.start + (self.end - self.start) * steps / self.steps
 
     def move_to(self, steps: int) -> None:
-        if (value := self.at(steps)) != self._current:
+        if (value := self.at(steps)) != self._current.item():
             self.value.fill_(value)
-            self._current = value
+            self._current[()] = value
 
 
 def horizon(setup: Setup, key: str) -> int:

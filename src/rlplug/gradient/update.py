@@ -3,19 +3,22 @@
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlplug.gradient.cuda import Replay, Staging, can_replay
-from rlplug.gradient.graph import Function, derive
+from rlplug.errors import TrainingError
 from rlplug.gradient.objective import Objective
 from rlplug.gradient.optimizers import OptimizerState, optimizer_step
+from rlplug.gradient.transfers import Staging
+from rlplug.gradient.weights import FlatWeights, flatten
 from rlplug.learner import Report, Team
 from rlplug.recipe.tables import CompileMode
+from rlplug.recording.function import Options, Part
+from rlplug.recording.graph import Function
+from rlplug.registry import installed
 
 
 @dataclass
@@ -23,64 +26,86 @@ class _Graph:
     """The gradient function for batches of one shape, and what its results mean."""
 
     function: Function
+    staging: Staging | None
     scalars: list[str] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
     totals: Tensor | None = None
     """The sums of the scalars, and of the gradient's norm, over `count` updates."""
     count: int = 0
-    apply: Function | None = None
-    staging: Staging | None = None
-    replay: Callable[[], Sequence[Tensor]] | None = None
+    step: Function | None = None
+    stepped: list[Tensor] = field(default_factory=list)
+    state: OptimizerState | None = None
+    """What `stepped` was made for."""
+    steps: dict[Any, Function] = field(default_factory=dict)
+    """For each set of shapes."""
     batch: TensorDictBase | None = None
     """A locked batch that is refilled in place, whose tensors are `inputs`."""
     inputs: list[Tensor] = field(default_factory=list)
 
 
 class Update:
-    """Minimises one objective. Its parameters become views of one flat tensor."""
+    """Minimises one objective. A learner with several gives them its `FlatWeights` and its options."""
 
     def __init__(
         self,
         loss: nn.Module,
         objective: Objective,
-        mode: CompileMode,
+        mode: CompileMode | Options,
         team: Team,
         reward_scale: nn.Module | None = None,
+        flat: FlatWeights | None = None,
     ) -> None:
-        self.loss, self.objective, self.mode, self.team = loss, objective, mode, team
-        self.reward_scale = reward_scale
-        self.weights = _flatten([parameter.detach() for parameter in objective.moved], objective.moved)
-        """What the network reads. With shared state it is a private copy, refreshed after each update."""
-        offset = 0
-        for parameter in objective.moved:
-            parameter.data = self.weights.as_strided(parameter.shape, parameter.stride(), offset)
-            offset += parameter.numel()
-        averages = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
-        self.state = OptimizerState(self.weights, *averages, self.weights.new_zeros(2))
-        self.is_mirrored = False
-        """Whether `state` is in main memory and the weights are not."""
+        self.loss, self.objective, self.team, self.reward_scale = loss, objective, team, reward_scale
+        self.flat = flat or FlatWeights(loss, lambda: [objective], team.device)
+        self._index = self.flat.objectives.index(objective)
+        options = mode if isinstance(mode, Options) else Options(installed().compilers(mode))
+        self.part = Part("loss", [objective.loss or loss, reward_scale], options)
+        self._stepping = Part("optimiser", [], Options(options.compilers, is_watched=False, say=options.say))
         self.push: Callable[[Tensor, float, float], None] | None = None
         """Takes the gradient, the learning rate and the loss, in place of the optimiser."""
+        self.is_watching = options.is_watched
+        """Whether to look, before each step, for what has been done to the modules."""
         self._graphs: dict[Any, _Graph] = {}
+        self._earlier = Report()
+        self._pattern, self._layouts = self.flat.pattern(), self.flat.layouts
+
+    @property
+    def state(self) -> OptimizerState:
+        return self.flat.states[self._index]
+
+    @property
+    def weights(self) -> Tensor:
+        """What the networks read: a view, or a copy if the parameters are not side by side."""
+        spans = [self.flat.private[span] for span in self.flat.spans[self._index]]
+        return spans[0] if len(spans) == 1 else torch.cat(spans)
 
     def __call__(self, batch: TensorDictBase) -> dict[str, Tensor]:
         """Takes one step. Returns those results of the loss that are not scalars, such as priorities."""
+        if self.is_watching:
+            self.look()
         graph, inputs = self._bind(batch)
-        if graph.staging is None:
-            others = self._descend(graph, graph.function(inputs))
-        else:
-            assert graph.replay is not None
-            graph.staging.fill(inputs)
-            others = self._descend(graph, graph.replay()) if self._leaves_device else graph.replay()
+        if graph.staging is not None:
+            inputs = graph.staging.fill(inputs)
+        gradient, scalars, *others = graph.function(inputs)
+        self._descend(graph, gradient, scalars)
+        if self.is_watching:
+            self.flat.mark()
         graph.count += 1
         return {key: result.clone() for key, result in zip(graph.others, others, strict=True)}
 
-    def refresh(self) -> None:
-        if self.weights is not self.state.weights:
-            self.weights.copy_(self.state.weights)
+    def look(self) -> None:
+        self.flat.look()
+        if self._layouts != self.flat.layouts:
+            self._layouts, self.part.roots[0] = self.flat.layouts, self.objective.loss or self.loss
+            self.part.start_anew()
+        self.part.look()
+        if (pattern := self.flat.pattern()) != self._pattern:
+            self._pattern = pattern
+            for graph in self._graphs.values():
+                graph.batch = None
 
     def report(self) -> Report:
-        report = Report()
+        report, self._earlier = self._earlier, Report()
         for graph in self._graphs.values():
             if graph.count and graph.totals is not None:
                 for name, total in zip([*graph.scalars, "grad_norm"], graph.totals.tolist(), strict=True):
@@ -90,32 +115,27 @@ class Update:
                 graph.count = 0
         return report
 
-    @property
-    def _leaves_device(self) -> bool:
-        """Whether the gradient goes elsewhere before the step, which one CUDA graph then cannot span."""
-        return bool(self.team.average or self.is_mirrored or self.push)
-
-    def _descend(self, graph: _Graph, results: Sequence[Tensor]) -> Sequence[Tensor]:
-        gradient, scalars, *others = results
+    def _descend(self, graph: _Graph, gradient: Tensor, scalars: Tensor) -> None:
         if self.team.average:
-            self.team.average(gradient)  # a traced gradient never passes DDP's own reducer
-        lr = self.objective.lr.value
-        if self.is_mirrored:
+            self.team.average(gradient)  # a recorded gradient never passes DDP's own reducer
+        lr, state = self.objective.lr.value, self.flat.states[self._index]
+        is_mirrored = state.mean.device != gradient.device
+        if is_mirrored:
             gradient, scalars, lr = gradient.cpu(), scalars.cpu(), lr.cpu()
-        if graph.totals is None:
-            graph.totals = scalars.new_zeros(len(scalars) + 1)
+        if graph.totals is None or len(graph.totals) != len(scalars) + 1:
+            graph.totals, graph.step = scalars.new_zeros(len(scalars) + 1), None
         if self.push is not None:
+            if not all(it.requires_grad for it in self.objective.moved):
+                raise TrainingError(
+                    "The algorithm freezes parameters, which parameter servers would still move."
+                )
             values = dict(zip(graph.scalars, scalars.tolist(), strict=True))
             loss = sum(values[key] for key in self._losses(values))
-            self.push(self._clip(gradient, scalars, graph.totals), float(lr), loss)
-            return others
-        arguments = [gradient, scalars, graph.totals, lr, *self.state]
-        arguments += [] if self.weights is self.state.weights or self.is_mirrored else [self.weights]
-        graph.apply = graph.apply or derive(self._step, arguments, self.mode)
-        graph.apply(arguments)
-        if self.is_mirrored:
-            self.refresh()
-        return others
+            return self.push(self._clip(gradient, scalars, graph.totals), float(lr), loss)
+        if graph.state is not state or graph.step is None:
+            graph.step = self._make_step(graph, is_mirrored)
+        graph.step([gradient, scalars, graph.totals, lr, *graph.stepped])
+        return self.flat.refresh() if is_mirrored else None
 
     def _losses(self, keys: Iterable[str]) -> Sequence[str]:
         return self.objective.losses or [key for key in keys if key.startswith("loss")]
@@ -125,63 +145,95 @@ class Update:
             if graph.batch is batch:
                 return graph, graph.inputs
         items = dict(batch.items(include_nested=True, leaves_only=True))
-        device = self.weights.device
-        is_staged = can_replay(str(device), self.mode)
-        inputs = [(tensor if is_staged else tensor.to(device)).contiguous() for tensor in items.values()]
-        signature = tuple((key, tensor.shape, tensor.dtype, tensor.device) for key, tensor in items.items())
-        if signature not in self._graphs:
-            staging = Staging(inputs, device) if is_staged else None
-            self._graphs[signature] = self._record(list(items), batch.shape, inputs, staging)
+        device = self.flat.private.device
+        is_staged = device.type == "cuda"
+        inputs = [(it if is_staged else it.to(device)).contiguous() for it in items.values()]
+        shapes = tuple((key, tensor.shape, tensor.dtype, tensor.device) for key, tensor in items.items())
+        if (signature := (shapes, batch.shape, self._pattern)) not in self._graphs:
+            self._graphs[signature] = self._make_graph(list(items), batch.shape)
+            self._graphs[signature].staging = Staging(inputs, device) if is_staged else None
         graph = self._graphs[signature]
-        if batch.is_locked and all(map(operator.is_, inputs, items.values())):
+        if batch.is_locked and not self.is_watching and all(map(operator.is_, inputs, items.values())):
             graph.batch, graph.inputs = batch, inputs
         return graph, inputs
 
-    def _record(
-        self, keys: list[Any], shape: torch.Size, examples: list[Tensor], staging: Staging | None
-    ) -> _Graph:
-        moved, loss = self.objective.moved, self.objective.loss or self.loss
-
+    def _make_graph(self, keys: list[Any], shape: torch.Size) -> _Graph:
         def gradient(inputs: list[Tensor]) -> list[Tensor]:
-            batch = TensorDict(dict(zip(keys, inputs, strict=True)), shape)
+            batch, moved = TensorDict(dict(zip(keys, inputs, strict=True)), shape), self.objective.moved
             if self.reward_scale is not None and ("next", "reward") in keys:
                 batch["next", "reward"] = self.reward_scale(batch["next", "reward"])
             with torch.enable_grad():
-                results = dict(loss(batch).items())
-                first, *rest = (results[key] for key in self._losses(results))
-                gradients = torch.autograd.grad(sum(rest, first), moved, materialize_grads=True)
-            graph.scalars = [key for key, value in results.items() if value.ndim == 0]
-            graph.others = [key for key, value in results.items() if value.ndim > 0]
-            scalars = torch.stack([results[key].detach() for key in graph.scalars])
-            return [_flatten(gradients, moved), scalars, *(results[key].detach() for key in graph.others)]
+                results = {
+                    key: it
+                    for key, it in (self.objective.loss or self.loss)(batch).items()
+                    if isinstance(it, Tensor)
+                }
+                if not (losses := [results[key] for key in self._losses(results)]):
+                    raise TrainingError(
+                        f'The loss gives {list(results)}, and no key of these begins with "loss".'
+                    )
+                total, trainable = sum(losses[1:], losses[0]), [it for it in moved if it.requires_grad]
+                is_reached = trainable and total.requires_grad
+                found = torch.autograd.grad(total, trainable, materialize_grads=True) if is_reached else ()
+            by_parameter = dict(zip(map(id, trainable), found, strict=False))
+            gradients = [
+                by_parameter[id(it)] if id(it) in by_parameter else torch.zeros_like(it) for it in moved
+            ]
+            scalars = [key for key, value in results.items() if value.ndim == 0]
+            if scalars != graph.scalars and graph.count:  # a plain loss may log a value only now and then
+                self._earlier = self.report()
+            graph.scalars, graph.others = scalars, [key for key, value in results.items() if value.ndim > 0]
+            logged = torch.stack([results[key].detach().float() for key in scalars])
+            return [
+                flatten(gradients, moved).detach(),
+                logged,
+                *(results[key].detach() for key in graph.others),
+            ]
 
-        graph = _Graph(gradient, staging=staging)
-        if staging is not None:
-            staging.fill(examples)
-            examples = staging.tensors
-            finish = (lambda results: results) if self._leaves_device else partial(self._descend, graph)
-            graph.replay = Replay(lambda: finish(graph.function(examples)))
-        graph.function = derive(gradient, examples, self.mode, self.loss.buffers())
+        graph = _Graph(self.part.bind(gradient), None)
         return graph
 
-    def _step(self, arguments: list[Tensor]) -> list[Tensor]:
-        gradient, scalars, totals, lr, *tensors = arguments
-        state = OptimizerState(*tensors[:4])
-        optimizer_step(state, self._clip(gradient, scalars, totals), lr, self.objective.settings)
-        for private_weights in tensors[4:]:  # in the graph, so that compiled code makes it in the same pass
-            private_weights.copy_(state.weights)
-        return [scalars.sum()]  # a graph needs a result
+    def _make_step(self, graph: _Graph, is_mirrored: bool) -> Function:
+        flat, moved, spans = self.flat, self.objective.moved, self.flat.spans[self._index]
+        is_whole = all(it.requires_grad for it in moved)
+        if not is_whole:
+            flat.count_steps_apart(self._index)
+        graph.state = state = self.state
+        weights = [flat.stepped[span] for span in spans]
+        copies = [flat.private[span] for span in spans] if flat.shared is not None and not is_mirrored else []
+        trainable = [torch.full((it.numel(),), it.requires_grad) for it in moved]
+        graph.stepped = [*state[1:], *weights, *copies] + (
+            [] if is_whole else [torch.cat(trainable).to(state.mean.device)]
+        )
+        sizes, settings, count = [len(it) for it in weights], self.objective.settings, len(weights)
+
+        def step(arguments: list[Tensor]) -> list[Tensor]:
+            gradient, scalars, totals, lr, mean, square, filled, *rest = arguments
+            gradient, own = self._clip(gradient, scalars, totals), rest[:count]
+            if count == 1 and is_whole:
+                optimizer_step(OptimizerState(own[0], mean, square, filled), gradient, lr, settings)
+            else:
+                averages = [it if is_whole else it.clone() for it in (mean, square, filled)]
+                optimizer_step(
+                    OptimizerState(change := torch.zeros_like(gradient), *averages), gradient, lr, settings
+                )
+                if not is_whole:  # as in torch, a frozen parameter and its averages stay as they are
+                    change = torch.where(rest[-1], change, 0)
+                    for old, new in zip((mean, square, filled), averages, strict=True):
+                        old.copy_(torch.where(rest[-1], new, old) if old.shape[-1] == len(change) else new)
+                for span, part in zip(own, change.split(sizes), strict=True):
+                    span.add_(part)
+            for private, span in zip(rest[count : count + len(copies)], own, strict=False):
+                private.copy_(span)  # in the graph, so that compiled code makes it in the same pass
+            return [scalars.sum()]  # a graph needs a result
+
+        shapes = (*(it.shape for it in graph.stepped), len(graph.scalars))
+        if shapes not in graph.steps:
+            graph.steps[shapes] = self._stepping.bind(step)
+        return graph.steps[shapes]
 
     def _clip(self, gradient: Tensor, scalars: Tensor, totals: Tensor) -> Tensor:
         """Also adds the scalars and the gradient's norm to `totals`."""
         norm, limit = gradient.dot(gradient).sqrt(), self.objective.settings.max_grad_norm
         totals.add_(torch.cat([scalars, norm[None]]))
         return gradient * (limit / (norm + 1e-6)).clamp(max=1) if limit else gradient
-
-
-def _flatten(tensors: Sequence[Tensor], like: Sequence[Tensor]) -> Tensor:
-    """Joins tensors, each in the memory order of its parameter, which for a convolution is channels-last."""
-    orders = (sorted(range(parameter.ndim), key=parameter.stride, reverse=True) for parameter in like)
-    return torch.cat(
-        [tensor.permute(order).reshape(-1) for tensor, order in zip(tensors, orders, strict=True)]
-    )

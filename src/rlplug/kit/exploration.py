@@ -6,6 +6,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
 
+from rlplug.gradient.modes import is_trained_agent
 from rlplug.gradient.schedule import Schedule
 from rlplug.kit.layers import mask_scores
 
@@ -38,6 +39,6 @@ class EpsilonGreedy(TensorDictModuleBase):
         data["state_value"], action = values.amax(-1, keepdim=True), values.argmax(-1)
         if exploration_type() == ExplorationType.RANDOM:
             action = sometimes_random(
-                action, values, allowed, self.epsilon.value if self.training else self.epsilon.end
+                action, values, allowed, self.epsilon.end if is_trained_agent() else self.epsilon.value
             )
         return data.set("action", action)

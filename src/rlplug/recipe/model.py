@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from rlplug.metrics_file import FIRST_COLUMNS
 from rlplug.recipe.tables import EvaluationSettings, RunSettings, TrainerSettings
-from rlplug.registry import Entry
+from rlplug.registry import Entry, Registry
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Recipe:
     evaluation: EvaluationSettings
     trainer: TrainerSettings
     run: RunSettings
+    compiler_entries: tuple[Entry, ...] = ()
 
     @property
     def ranks(self) -> int:
@@ -58,6 +59,9 @@ class Recipe:
         """Of learners that are elsewhere, one is taken to need no more than this machine has."""
         return 1 if self.remote_cores else max(self.learners // self.trainer.num_nodes, 1)
 
+    def compilers(self, mode: str) -> list[Any] | None:
+        return Registry(list(self.compiler_entries)).compilers(mode)
+
     def choices(self) -> list[Choice]:
         return [table for table in vars(self).values() if isinstance(table, Choice)]
 
@@ -75,7 +79,7 @@ class Recipe:
         for name, table in vars(self).items():
             if isinstance(table, Choice):
                 tables[name] = {"name": table.name} | _plain(table.settings)
-            elif table is not None:
+            elif table is not None and name in TABLE_NAMES:
                 tables[name] = _plain(table)
         return tables
 
@@ -102,7 +106,7 @@ class Recipe:
         return tomli_w.dumps(self.tables())
 
 
-TABLE_NAMES = [field.name for field in fields(Recipe)]
+TABLE_NAMES = [field.name for field in fields(Recipe)][:-1]
 
 
 def _plain(settings: Any) -> dict[str, Any]:

@@ -109,7 +109,7 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
             _check_network_keys(draft)
     for table, model in HOST_TABLES.items():
         tables[table] = _settings(draft, table, model, draft.tables.get(table, {}), defaults)
-    recipe = Recipe(**tables)
+    recipe = Recipe(**tables, compiler_entries=tuple(draft.registry.of_kind("compiler")))
     evaluation_env_settings(recipe, draft)
     try:
         recipe.to_toml().encode()

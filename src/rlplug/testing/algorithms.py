@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 from rlplug.evaluation import Evaluator
-from rlplug.gradient.graph import torch_rounding
+from rlplug.gradient.learner import GradientLearner
 from rlplug.job import Job, prepare
 from rlplug.learner import Learner, Team
 from rlplug.plugin import Plugin
+from rlplug.recording.function import checking_often
 from rlplug.registry import PluginSource
 from rlplug.settings import OptimizerSettings
 from rlplug.testing.probes import GAMMA, Probes, diagnose
@@ -91,7 +92,7 @@ def _check_learning(trial: Trial, job: Job) -> None:
             act = (
                 partial(fresh, agent.act, deterministic=True) if trial.plugin.load().improves_policy else None
             )
-            fault = diagnose(partial(fresh, agent.value), act)
+            fault = diagnose(partial(fresh, agent.value) if agent.has_values else None, act)
             right_since = 0 if fault else right_since or steps
             if is_finished or (right_since and steps >= 2 * right_since):
                 break
@@ -100,10 +101,9 @@ def _check_learning(trial: Trial, job: Job) -> None:
     trial.require(not fault, f"{fault} (After {steps:,} steps.)")
 
 
-@torch_rounding()
 def _check_tracing_and_resuming(trial: Trial, prepare_with: Any) -> None:
-    def start(mode: str, horizon: int) -> closing[Learner]:
-        changes = {"run.compile": mode, "run.horizon": horizon}
+    def start(horizon: int) -> closing[Learner]:
+        changes: dict[str, Any] = {"run.horizon": horizon}
         if issubclass(trial.plugin.settings, OptimizerSettings):
             changes["algorithm.lr_schedule"] = "linear"
         return closing(prepare_with(changes).setup.make_learner(Team()))
@@ -115,26 +115,29 @@ def _check_tracing_and_resuming(trial: Trial, prepare_with: Any) -> None:
         return now, deepcopy(learner.agent_state())
 
     # Far enough for several updates and, if there is a target network, for a copy to it.
-    with start("trace", MOST_STEPS) as learner:
+    with start(MOST_STEPS) as learner:
         job, half, updates = prepare_with({}), 0, 0
         while updates < UPDATES or half < getattr(job.setup.settings, "target_period", 0):
             half += learner.advance(half, 1)
             report = learner.report()
             is_done = report.finished or half > (job.setup.recipe.run.steps or 0)
             updates += UPDATES if is_done else report.updates
-    with start("trace", 3 * half) as learner:
+    with start(3 * half) as learner:
         middle, _ = go_on(learner, 0, half)
         with checkpoint_of(trial, learner) as load:
             _, unbroken = go_on(learner, middle, 2 * half)
-            with start("trace", 3 * half) as restored:
+            with start(3 * half) as restored:
                 load(restored)
                 _, resumed = go_on(restored, middle, 2 * half)
-    if getattr(trial.plugin.load(), "traceable", False):
-        with start("off", 3 * half) as learner:
+    with start(3 * half) as learner, checking_often():
+        now = 0
+        while isinstance(learner, GradientLearner) and now < 2 * half:
+            now += learner.advance(now, 1)
+        for part in learner.parts if isinstance(learner, GradientLearner) else ():
             trial.require(
-                are_equal(go_on(learner, 0, 2 * half)[1], unbroken, 1e-4),
-                "learns something else when traced than when not. A trace freezes Python values: all "
-                "that changes in `policy` and `loss` must be a tensor that is changed in place.",
+                not part.has_drifted,
+                f"has a {part.name} whose recorded form would go on with stale results for a while: "
+                f"{part.obstacle}. Keep what changes in a tensor, or remove `traceable = True` there.",
             )
     trial.require(
         are_equal(resumed, unbroken),

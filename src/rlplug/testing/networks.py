@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from gymnasium import spaces as gym
 
-from rlplug.errors import TrainingError, UserError
-from rlplug.gradient.graph import derive
+from rlplug.errors import UserError
 from rlplug.plugin import Plugin
 from rlplug.recipe.validation import validate
-from rlplug.registry import PluginSource
+from rlplug.recording.eligibility import first_undeclared
+from rlplug.recording.function import Options, Part, checking_often
+from rlplug.registry import PluginSource, installed
 from rlplug.spaces import Spaces
-from rlplug.testing.trial import NonConforming, Overrides, Trial, undisturbed
+from rlplug.testing.trial import Overrides, Trial, undisturbed
 
 VECTOR, IMAGE = gym.Box(-1, 1, (5,)), gym.Box(0, 255, (44, 48, 3), np.uint8)
 
@@ -46,6 +47,7 @@ def _check(trial: Trial, network: torch.nn.Module, spaces: Spaces) -> None:
     def draw() -> list[torch.Tensor]:
         return [torch.rand(3, *field.shape).movedim(-1, 1) for field in spaces.observations.values()]
 
+    network.eval()  # as in acting, where dropout and batch normalisation are functions of one row
     inputs = draw()
     before = [part.clone() for part in inputs]
     (found,), expected = features(inputs), (3, getattr(network, "size", None))
@@ -60,17 +62,27 @@ def _check(trial: Trial, network: torch.nn.Module, spaces: Spaces) -> None:
     for index, key in enumerate(keys):
         other = [*inputs[:index], draw()[index], *inputs[index + 1 :]]
         trial.require(not torch.equal(features(other)[0], found), f"ignores {key!r}. {on}")
-    if found.requires_grad:
+    if (found := network.train()(dict(zip(keys, inputs, strict=True)))).requires_grad:
         found.sum().backward()
     unused = [name for name, it in network.named_parameters() if it.requires_grad and it.grad is None]
     trial.require(not unused, f"has parameters that no gradient reaches: {', '.join(unused)}. {on}")
-    with torch.no_grad():
-        try:
-            traced, other = derive(features, inputs, "trace", network.buffers()), draw()
-        except TrainingError as error:
-            raise NonConforming(
-                f"{trial.subject} cannot be traced. Does it branch on a value? {error}"
-            ) from error
+    if first_undeclared([network]) is None:
+        part = Part("network", [network], Options(installed().compilers("trace"), say=lambda line: None))
+        parameters = [it for it in network.parameters() if it.requires_grad]
+
+        def learn(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+            (found,) = features(inputs)
+            gradients = torch.autograd.grad(found.square().sum(), parameters) if parameters else ()
+            return [found.detach(), *gradients]
+
+        with checking_often():
+            for function, is_learning in (
+                (part.bind(torch.no_grad()(features)), False),
+                (part.bind(learn), True),
+            ):
+                network.train(is_learning)
+                for _ in range(4):
+                    function(draw())
         trial.require(
-            torch.allclose(traced(other)[0], features(other)[0], atol=1e-5), f"differs when traced. {on}"
+            not part.obstacle, f"says `traceable = True`, and cannot be recorded: {part.obstacle}. {on}"
         )

@@ -50,8 +50,12 @@ def amount(action: Any) -> float:
     return float(action[0]) if np.ndim(action) else action - 0.5
 
 
-def diagnose(value: Callable[[int], float], act: Callable[[int], Any] | None) -> str | None:
+def diagnose(value: Callable[[int], float] | None, act: Callable[[int], Any] | None) -> str | None:
     """The first thing that is wrong with what an agent has learned, if any is."""
+    return (value and _diagnose_values(value)) or (act and _diagnose_actions(act)) or None
+
+
+def _diagnose_values(value: Callable[[int], float]) -> str | None:
     constant, other, early, late, cut = (value(state) for state in range(5))
     ends = np.array([constant, other, late])
     truths = np.array([REWARDS[CONSTANT], REWARDS[OTHER], REWARDS[LATE]])
@@ -83,13 +87,15 @@ def diagnose(value: Callable[[int], float], act: Callable[[int], Any] | None) ->
         if abs(cut) < TOLERANCE:
             return f"treats a time limit as a termination: only `terminated` ends the return. {found}"
         return f"bootstraps a time limit from another observation than the episode's last. {found}"
-    if act is None:
-        return None
+    return None
+
+
+def _diagnose_actions(act: Callable[[int], Any]) -> str | None:
     amounts = np.array([amount(act(state)) for state in BEST_AMOUNTS])
     if abs(amounts - list(BEST_AMOUNTS.values())).max() > 0.4:
         if amounts[0] > 0.4 and amounts[1] < -0.4:
             return (
                 "prefers the worse action: a sign is wrong in its policy's loss or in its choice of action."
             )
-        return "learns values, but not to pick the action that pays more."
+        return "does not learn to pick the action that pays more."
     return None

@@ -11,9 +11,6 @@ from rlplug_buffers.replay import ReplayAlgorithm
 class NewName(ReplayAlgorithm):
     """Says how to act and what to minimise. rlplug collects, stores, optimises, logs and saves."""
 
-    # All that changes in the policy and the loss is a tensor, so rlplug may record them as fast graphs.
-    traceable = True
-
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         trunk = Trunk(setup)

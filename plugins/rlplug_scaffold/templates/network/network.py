@@ -11,6 +11,8 @@ from . import NewNameSettings
 class NewName(Network):
     """Maps observations to `size` features. The algorithm adds its heads, and rlplug any LSTM."""
 
+    traceable = True  # it is tensor operations alone, so rlplug may record it as a fast graph
+
     def __init__(self, settings: NewNameSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
         self.size = width = settings.width

@@ -11,6 +11,8 @@ from rlplug.kit import EpsilonGreedy
 class Regression(LossModule):
     """Fits the value of each action taken to its "target"."""
 
+    traceable = True
+
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network

@@ -9,6 +9,8 @@ from rlplug_pqn import LayerNormSettings
 
 
 class LayerNormMlp(Network):
+    traceable = True
+
     def __init__(self, settings: LayerNormSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
         sizes = [sum(prod(field.shape) for field in spaces.observations.values()), *settings.hidden]

@@ -1,5 +1,6 @@
 """Rewrites a graph around the slow cases of MKL, which torch uses on x86."""
 
+from collections.abc import Sequence
 from functools import partial
 from operator import is_not
 from typing import Any
@@ -7,8 +8,26 @@ from typing import Any
 import torch
 from torch import fx
 
+from rlplug import Function, Recording
+
 aten = torch.ops.aten
 MANY = 2**14  # elements, beyond which a second operation costs less than the slow cases do
+
+
+def rewrite(recording: Recording) -> Function | None:
+    if not recording.examples[0].is_cpu:
+        return None
+    module = recording.module()
+    turn_narrow_products(module)
+    avoid_slow_roots(module)
+    function = recording.in_python(module)
+
+    def run(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        # The graph holds its own backward pass, so autograd's bookkeeping on each operation is waste.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return function(inputs)
+
+    return run
 
 
 def turn_narrow_products(module: fx.GraphModule) -> None:
@@ -20,8 +39,9 @@ def turn_narrow_products(module: fx.GraphModule) -> None:
                 left, right = (graph.call_function(aten.transpose.int, (it, -1, -2)) for it in node.args)
                 turned = graph.call_function(node.target, (right, left))
                 back = graph.call_function(aten.transpose.int, (turned, -1, -2))
-                node.replace_all_uses_with(graph.call_function(aten.contiguous.default, (back,)))
-    graph.eliminate_dead_code()
+                node.replace_all_uses_with(product := graph.call_function(aten.contiguous.default, (back,)))
+            product.meta = node.meta
+            graph.erase_node(node)
     module.recompile()
 
 
@@ -31,15 +51,16 @@ def avoid_slow_roots(module: fx.GraphModule) -> None:
     An optimiser's squares become those wherever a ReLU has died. Torch works out `rsqrt` without MKL.
     """
     for node, result in _calls(module.graph, aten.sqrt.default, aten.sqrt_.default):
-        if result.numel() > MANY:
+        if result.shape.numel() > MANY:
             node.target = aten.rsqrt.default if node.target is aten.sqrt.default else aten.rsqrt_.default
             with module.graph.inserting_after(node):
                 root = module.graph.call_function(aten.reciprocal_.default, (node,))
+            root.meta = node.meta
             node.replace_all_uses_with(root, delete_user_cb=partial(is_not, root))
     module.recompile()
 
 
 def _calls(graph: fx.Graph, *targets: Any) -> list[tuple[Any, Any]]:
     """The nodes that call one of `targets` on the CPU, each with an example of its result."""
-    found = [(node, node.meta.get("val")) for node in graph.nodes if node.target in targets]
-    return [(node, result) for node, result in found if result is not None and result.is_cpu]
+    found = [(node, node.meta.get("layout")) for node in graph.nodes if node.target in targets]
+    return [(node, result) for node, result in found if result is not None and result.device.type == "cpu"]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlplug.gradient.tape.machine import Code
-from rlplug.gradient.tape.writer import Unsupported, Writer
+from rlplug_compilers.tape.machine import Code
+from rlplug_compilers.tape.writer import Unsupported, Writer
 
 
 def arithmetic(writer: Writer) -> dict[str, Callable[..., Any]]:
@@ -101,6 +101,7 @@ def arithmetic(writer: Writer) -> dict[str, Callable[..., Any]]:
         "rsqrt": lambda x: div(1, sqrt(x)),
         "exp": exp,
         "expm1": partial(writer.map, Code.EXPM1),
+        "erf": partial(writer.map, Code.ERF),
         "log": log,
         "log1p": log1p,
         "tanh": partial(writer.map, Code.TANH),
@@ -124,6 +125,7 @@ def arithmetic(writer: Writer) -> dict[str, Callable[..., Any]]:
         "sum": lambda x, dims=None, keepdim=False: writer.sum(x, dims),
         "mean": mean,
         "var": variance,
+        "var_mean": lambda x, dims=None, **options: (variance(x, dims, **options), mean(x, dims)),
         "std": lambda *arguments, **options: sqrt(variance(*arguments, **options)),
         "dot": lambda x, y: writer.sum(mul(x, y)),
         "argmax": lambda x, dim, keepdim=False: writer.argmax(x, dim),

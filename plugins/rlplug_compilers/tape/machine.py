@@ -12,12 +12,12 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
-from rlplug.spaces import Array
+from rlplug import Array
 
 Code = IntEnum(
     "Code",
-    "COPY PRODUCT SUM ARGMAX GATHER SCATTER SCATTER_ADD WHERE_INT ADD SUB MUL DIV "
-    "MAX MIN LT LE EQ WHERE ADDCMUL ACCUMULATE SCALE TANH_SLOPE SQRT EXP EXPM1 TANH LOG LOG1P POW COPYSIGN",
+    "COPY PRODUCT SUM ARGMAX GATHER SCATTER SCATTER_ADD WHERE_INT ADD SUB MUL DIV MAX MIN "
+    "LT LE EQ WHERE ADDCMUL ACCUMULATE SCALE TANH_SLOPE SQRT EXP EXPM1 ERF TANH LOG LOG1P POW COPYSIGN",
 )
 KINDS = ("float32", "int64", "bool", "int32", "uint8", "float64")
 """It writes only the first four."""
@@ -191,6 +191,18 @@ def _power_parts(x: Any) -> tuple[Any, Any]:
     return scale, r + r * r * (F(1 / 2) + r * (F(1 / 6) + r * series))
 
 
+@njit(inline="always")
+def _erf(x: Any) -> Any:
+    """Its Taylor series near 0, and formula 7.1.26 of Abramowitz and Stegun (1964) elsewhere."""
+    square, t = x * x, F(1) / (F(1) + F(0.3275911) * abs(x))
+    series = F(1 / 10) + square * (F(-1 / 42) + square * (F(1 / 216) + square * F(-1 / 1320)))
+    near = F(2 / math.sqrt(math.pi)) * x * (F(1) + square * (F(-1 / 3) + square * series))
+    inner = F(1.421413741) + t * (F(-1.453152027) + t * F(1.061405429))
+    scale, rest = _power_parts(F(-30) if square > F(30) else -square)
+    far = F(1) - t * (F(0.254829592) + t * (F(-0.284496736) + t * inner)) * (scale + scale * rest)
+    return near if square < F(0.3) else math.copysign(far, x)
+
+
 @part
 def _map(code: int, out: Any, a: Any, b: Any, c: Any, count: int) -> None:
     """On unbroken floats. A loop for each code, so that each is vectorised."""
@@ -242,8 +254,18 @@ def _map(code: int, out: Any, a: Any, b: Any, c: Any, count: int) -> None:
             out[i] = math.sqrt(a[i])
     elif code == Code.EXP:
         for i in range(count):
-            scale, rest = _power_parts(a[i])
-            out[i] = F(0) if a[i] < F(-87) else F(np.inf) if a[i] > F(88) else scale + scale * rest
+            # At either end of float32's range, a last factor reaches what the exponent's bits cannot.
+            shift = F(-32) if a[i] < F(-80) else F(2) if a[i] > F(80) else F(0)
+            last = F(math.exp(-32)) if a[i] < F(-80) else F(math.exp(2)) if a[i] > F(80) else F(1)
+            scale, rest = _power_parts(a[i] - shift)
+            out[i] = (scale + scale * rest) * (F(0) if a[i] < F(-104) else last)
+    elif code == Code.EXPM1:
+        for i in range(count):
+            scale, rest = _power_parts(a[i] - F(2) if a[i] > F(80) else a[i])
+            out[i] = (scale * rest + (scale - F(1))) * (F(math.exp(2)) if a[i] > F(80) else F(1))
+    elif code == Code.ERF:
+        for i in range(count):
+            out[i] = _erf(a[i])
     elif code == Code.TANH:
         for i in range(count):
             scale, rest = _power_parts(F(2) * a[i])
@@ -257,13 +279,7 @@ def _map(code: int, out: Any, a: Any, b: Any, c: Any, count: int) -> None:
             if code == Code.LOG:
                 out[i] = np.log(a[i])
             else:
-                out[i] = (
-                    np.log1p(a[i])
-                    if code == Code.LOG1P
-                    else np.expm1(a[i])
-                    if code == Code.EXPM1
-                    else a[i] ** b[i]
-                )
+                out[i] = np.log1p(a[i]) if code == Code.LOG1P else a[i] ** b[i]
 
 
 @njit(cache=True, **OPTIONS)

@@ -1,20 +1,10 @@
-"""Keeps a GPU busy: CUDA graphs, and uploads that the host does not wait for."""
-
-import gc
-from collections.abc import Callable, Sequence
+"""Moves tensors between main memory and a GPU without making the host wait."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlplug.recipe.tables import CompileMode
-
-WARM_UP_CALLS = 2  # in which kernels are compiled and cuDNN picks its algorithms
 ALIGNMENT = 256
-
-
-def can_replay(device: str, mode: CompileMode) -> bool:
-    return device.startswith("cuda") and mode != "off"
 
 
 def host_copy(tensor: Tensor, device: str) -> Tensor:
@@ -23,28 +13,8 @@ def host_copy(tensor: Tensor, device: str) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned).copy_(tensor)
 
 
-class Replay:
-    """Runs a function a few times as it is, and from then on as one CUDA graph with the same outputs."""
-
-    def __init__(self, function: Callable[[], Sequence[Tensor]]) -> None:
-        self._function, self._calls = function, 0
-        self._graph = torch.cuda.CUDAGraph()
-
-    def __call__(self) -> Sequence[Tensor]:
-        self._calls += 1
-        if self._calls <= WARM_UP_CALLS:
-            return self._function()
-        if self._calls == WARM_UP_CALLS + 1:
-            gc.collect()  # an earlier run's graph that was freed during the capture would spoil it
-            # A stream of its own keeps its cuBLAS workspace. Local errors let NCCL's watchdog be.
-            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self._outputs = self._function()
-        self._graph.replay()
-        return self._outputs
-
-
 class Staging:
-    """Tensors at fixed addresses on the device, as a CUDA graph needs. Those from the host cross together."""
+    """Brings a batch to the device. Its tensors from main memory cross together."""
 
     def __init__(self, examples: list[Tensor], device: torch.device) -> None:
         self._spans, size = {}, 0
@@ -53,17 +23,12 @@ class Staging:
                 self._spans[index] = slice(size, size + example.nbytes)
                 size += -(-example.nbytes // ALIGNMENT) * ALIGNMENT
         self._bytes = torch.empty(size, dtype=torch.uint8, device=device)
-        self.tensors = [
-            self._bytes[self._spans[index]].view(it.dtype).view(it.shape)
-            if it.is_cpu
-            else torch.empty_like(it)
-            for index, it in enumerate(examples)
-        ]
-        self._resident = [index for index in range(len(examples)) if index not in self._spans]
+        self._arrivals = {
+            index: self._bytes[span].view(examples[index].dtype).view(examples[index].shape)
+            for index, span in self._spans.items()
+        }
 
-    def fill(self, sources: list[Tensor]) -> None:
-        for index in self._resident:
-            self.tensors[index].copy_(sources[index])
+    def fill(self, sources: list[Tensor]) -> list[Tensor]:
         if self._spans:
             # New each time: torch's allocator reuses pinned memory only once its transfer has ended.
             packed = torch.empty(len(self._bytes), dtype=torch.uint8, pin_memory=True)
@@ -71,6 +36,7 @@ class Staging:
             for index, span in self._spans.items():
                 array[span] = sources[index].numpy().reshape(-1).view(np.uint8)
             self._bytes.copy_(packed, non_blocking=True)
+        return [self._arrivals.get(index, source) for index, source in enumerate(sources)]
 
 
 class Mirror:

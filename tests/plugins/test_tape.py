@@ -7,20 +7,15 @@ import torch
 from torch.nn import functional
 
 import rlplug
-from rlplug.gradient import graph
-from rlplug.gradient.graph import derive
-from rlplug.gradient.tape.operations import arithmetic, movements
-from rlplug.gradient.tape.writer import Writer
 from rlplug.job import prepare
 from rlplug.recipe.validation import read_draft
+from rlplug_compilers.tape.operations import arithmetic, movements
+from rlplug_compilers.tape.writer import Writer
 
 
-@pytest.fixture(autouse=True)
-def _only_the_tape(monkeypatch):
-    def refuse(module):
-        raise LookupError("not on a tape")
-
-    monkeypatch.setattr(graph, "_script", refuse)
+@pytest.fixture
+def on_tape(derive):
+    return lambda function: derive(function, compiler="tape")
 
 
 def gradient(function):
@@ -60,6 +55,19 @@ SMOOTH = {
     ),
     "batched products": lambda x, y: x.bmm(y.mT),
     "joins": lambda x, y: torch.stack([torch.cat([x[:1], y, x[2:]]), torch.cat([y[1:], x])], 1).roll(-1, 0),
+    "decomposed activations": lambda x, y: (
+        functional.gelu(x)
+        + functional.gelu(y * x, approximate="tanh")
+        + functional.silu(x)
+        + functional.elu(x)
+    ),
+    "leaky": lambda x, y: functional.leaky_relu(x, 0.1) + functional.hardtanh(x) + functional.mish(x),
+    "layer norm": lambda x, y: (
+        functional.layer_norm(x, [7], y[0, 0], y[0, 1]) + functional.layer_norm(x, [5, 7])
+    ),
+    "tiny chances": lambda x, y: (
+        (x[..., :2] * 0.1 + torch.tensor([0, -90.0])).softmax(-1).log().detach() * x[..., :2] / 90
+    ),
     "losses": lambda x, y: (
         functional.mse_loss(x, y, reduction="none") + functional.smooth_l1_loss(x, y, reduction="none")
     ),
@@ -83,9 +91,9 @@ CASES = SMOOTH | OTHERS | {f"gradient of {name}": gradient(function) for name, f
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_operation_gives_what_torch_does(name):
+def test_each_operation_gives_what_torch_does(on_tape, name):
     torch.manual_seed(0)
-    taped = derive(lambda inputs: [CASES[name](*inputs)], [torch.randn(3, 5, 7) for _ in range(2)], "trace")
+    taped = on_tape(lambda inputs: [CASES[name](*inputs)])
     for seed in range(3):
         inputs = [torch.randn(3, 5, 7) for _ in range(2)]
         copies = [it.clone() for it in inputs]
@@ -96,19 +104,20 @@ def test_each_operation_gives_what_torch_does(name):
         torch.testing.assert_close([found[0], *inputs], [expected, *copies], rtol=2e-5, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["tanh", "exp", "sigmoid", "relu", "log", "amax"])
-def test_functions_are_exact_to_rounding_and_keep_what_is_not_finite(name):
-    sizes = torch.logspace(-30, 1.9, 3000)
+@pytest.mark.parametrize("name", ["tanh", "exp", "sigmoid", "relu", "log", "amax", "expm1", "erf"])
+def test_functions_are_exact_to_rounding_and_keep_what_is_not_finite(on_tape, name):
+    sizes = torch.logspace(-30, 2.1, 9000)
     numbers = torch.cat(
         [sizes, -sizes, torch.tensor([0, 200, -200, 3e38, -3e38, torch.inf, -torch.inf, torch.nan])]
     )
-    (found,) = derive(lambda inputs: [getattr(inputs[0], name)()], [numbers], "trace")([numbers])
-    torch.testing.assert_close(found, getattr(numbers, name)(), rtol=5e-7, atol=1e-37, equal_nan=True)
+    (found,) = on_tape(lambda inputs: [getattr(inputs[0], name)()])([numbers])
+    torch.testing.assert_close(found, getattr(numbers, name)(), rtol=1e-6, atol=1e-44, equal_nan=True)
 
 
-def test_an_index_out_of_range_is_an_error_and_no_stray_read():
+def test_an_index_out_of_range_is_an_error_and_no_stray_read(on_tape):
     values, index = torch.rand(2, 3), torch.zeros(2, 1, dtype=torch.int64)
-    taped = derive(lambda inputs: [inputs[0].gather(1, inputs[1])], [values, index], "trace")
+    taped = on_tape(lambda inputs: [inputs[0].gather(1, inputs[1])])
+    taped([values, index])
     with pytest.raises(IndexError):
         taped([values, index + 3])
 
@@ -123,9 +132,9 @@ def test_an_index_out_of_range_is_an_error_and_no_stray_read():
         torch.max,
     ],
 )
-def test_what_it_cannot_do_exactly_is_left_to_torchscript(function):
-    with pytest.raises(LookupError, match="not on a tape"):
-        derive(lambda inputs: [function(inputs[0])], [torch.rand(3)], "trace")
+def test_what_it_cannot_do_exactly_is_left_to_another_compiler(on_tape, function):
+    with pytest.raises(LookupError, match="not taken by tape"):
+        on_tape(lambda inputs: [function(inputs[0])])([torch.rand(3)])
 
 
 def test_every_name_is_one_of_atens():
@@ -139,3 +148,4 @@ def test_the_small_recipes_run_on_tapes_alone(name):
     with closing(prepare(read_draft(name)).setup.make_learner(rlplug.Team())) as learner:
         learner.advance(0, 1100)
         assert learner.report().updates
+        assert {it.compiler for part in learner.parts for it in part.functions if it.calls} == {"tape"}

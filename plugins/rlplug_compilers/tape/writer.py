@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlplug.gradient.tape.machine import COPY_DIMS, KINDS, SIZES, TILE_COLUMNS, WIDTH, Code
+from rlplug_compilers.tape.machine import COPY_DIMS, KINDS, SIZES, TILE_COLUMNS, WIDTH, Code
 
 LARGEST = 2**17  # elements. Beyond this, a tensor for each result would crowd the caches.
 # With each one's count of operands. The general loops would not be vectorised over their own result.
@@ -15,7 +15,7 @@ IN_PLACE = {Code.ADDCMUL: (Code.ACCUMULATE, 4), Code.MUL: (Code.SCALE, 3), Code.
 
 
 class Unsupported(Exception):
-    """The graph is left to TorchScript."""
+    """The graph is left to another compiler."""
 
 
 class Writer:
