@@ -1,4 +1,4 @@
-"""Rewrites a graph around the slow cases of MKL, which torch uses on x86."""
+"""Runs a large graph on torch's own kernels, around the slow cases of MKL, which torch uses on x86."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,8 +9,11 @@ import torch
 from torch import fx
 
 from rlplug import Function, Recording
+from rlplug_compilers.tape.stretches import tape_small_stretches
 
 aten = torch.ops.aten
+SAME_START = (aten.view.default, aten._unsafe_view.default, aten.permute.default, aten.t.default)
+SAME_START += (aten.transpose.int, aten.unsqueeze.default, aten.squeeze.dim, aten.unfold.default)  # type: ignore[assignment]
 MANY = 2**14  # elements, beyond which a second operation costs less than the slow cases do
 
 
@@ -18,6 +21,9 @@ def rewrite(recording: Recording) -> Function | None:
     if not recording.examples[0].is_cpu:
         return None
     module = recording.module()
+    tape_small_stretches(module, recording)
+    join_views(module)
+    add_biases_apart(module)
     turn_narrow_products(module)
     avoid_slow_roots(module)
     function = recording.in_python(module)
@@ -28,6 +34,27 @@ def rewrite(recording: Recording) -> Function | None:
             return function(inputs)
 
     return run
+
+
+def join_views(module: fx.GraphModule) -> None:
+    """A chain of views that all begin at the same element is one `as_strided`."""
+    for node, layout in _calls(module.graph, *SAME_START):
+        source = node.args[0]
+        is_chained = source.target is aten.as_strided.default and len(source.args) == 3
+        node.target, node.kwargs = aten.as_strided.default, {}
+        node.args = source.args[0] if is_chained else source, list(layout.shape), list(layout.strides)
+        if is_chained and not source.users:
+            module.graph.erase_node(source)
+
+
+def add_biases_apart(module: fx.GraphModule) -> None:
+    """`addmm` first fills its result with the bias, and MKL then has to read that back."""
+    for node, result in _calls(module.graph, aten.addmm.default):
+        if not node.kwargs and result.dtype == torch.float32:
+            with module.graph.inserting_before(node):
+                product = module.graph.call_function(aten.mm.default, node.args[1:])
+            product.meta = node.meta
+            node.target, node.args = aten.add_.Tensor, (product, node.args[0])
 
 
 def turn_narrow_products(module: fx.GraphModule) -> None:

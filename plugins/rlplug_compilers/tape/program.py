@@ -30,9 +30,14 @@ def write_tape(recording: Recording) -> Function | None:
         it.is_contiguous() and it.is_cpu and it.numel() for it in examples
     ):
         return None
-    translator = _Translator([torch.empty_like(it) for it in examples], recording.captured)
+    return tape_of(recording.graph, [torch.empty_like(it) for it in examples], recording.captured)
+
+
+def tape_of(graph: fx.Graph, examples: list[Tensor], captured: list[Tensor]) -> Function | None:
+    """`examples` only stand for the inputs, and each has memory of its own."""
+    translator = _Translator(examples, captured)
     try:
-        outputs = translator.translate(recording.graph)
+        outputs = translator.translate(graph)
     except UNSUPPORTED:
         return None
     writer, draws = translator.writer, translator.draws
@@ -66,16 +71,23 @@ class _Translator:
             arguments: Any = fx.map_arg(node.args, places.__getitem__)
             options: Any = fx.map_arg(node.kwargs, places.__getitem__)
             if node.op == "output":
-                return [self.writer.copy(torch.empty(it.shape, dtype=it.dtype), it) for it in arguments[0]]
+                return [self._result(it) for it in arguments[0]]
             if node.op == "placeholder":
                 places[node] = next(self._arguments)
             else:
                 places[node] = self.call(node.target, arguments, options, node.meta["layout"])
         raise Unsupported
 
+    def _result(self, value: Tensor) -> Tensor:
+        """A copy with the same strides, since later operations may view it."""
+        result = Layout.of(value).empty()
+        once = tuple(slice(None) if stride else slice(1) for stride in value.stride())
+        self.writer.copy(result[once], value[once])
+        return result
+
     def call(self, target: Any, arguments: Any, options: dict[str, Any], layouts: Any) -> Any:
         name = getattr(target, "overloadpacket", target).__name__
-        if target is operator.getitem or _is_view(target):
+        if target is operator.getitem or is_view(target):
             return target(*arguments, **options)
         if name.removesuffix("_") not in self.known and name not in (*DRAWS, *DRAWS_IN_PLACE):
             return self._decompose(target, arguments, options, layouts)
@@ -152,7 +164,7 @@ class _Unfolding(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch.Tag.data_dependent_output in target.tags or torch.Tag.dynamic_output_shape in target.tags:
             raise Unsupported
-        if _is_view(target):
+        if is_view(target):
             return target(*args, **kwargs)
         blanks, options = tree_map_only(Tensor, lambda it: Layout.of(it).empty("meta"), (args, kwargs))
         outlines = Layout.of(target(*blanks, **options))
@@ -160,7 +172,7 @@ class _Unfolding(TorchDispatchMode):
         return self._translator.call(target, args, kwargs, layouts)
 
 
-def _is_view(target: Any) -> bool:
+def is_view(target: Any) -> bool:
     name = target.overloadpacket.__name__
     return name in ("_unsafe_view", "unsafe_split") or (
         target.is_view and name not in ("contiguous", "reshape", "to")

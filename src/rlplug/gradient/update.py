@@ -119,10 +119,10 @@ class Update:
         if self.team.average:
             self.team.average(gradient)  # a recorded gradient never passes DDP's own reducer
         lr, state = self.objective.lr.value, self.flat.states[self._index]
-        is_mirrored = state.mean.device != gradient.device
+        is_mirrored = self.flat.shared is not None and not gradient.is_cpu
         if is_mirrored:
             gradient, scalars, lr = gradient.cpu(), scalars.cpu(), lr.cpu()
-        if graph.totals is None or len(graph.totals) != len(scalars) + 1:
+        if graph.totals is None:
             graph.totals, graph.step = scalars.new_zeros(len(scalars) + 1), None
         if self.push is not None:
             if not all(it.requires_grad for it in self.objective.moved):
@@ -180,8 +180,8 @@ class Update:
                 by_parameter[id(it)] if id(it) in by_parameter else torch.zeros_like(it) for it in moved
             ]
             scalars = [key for key, value in results.items() if value.ndim == 0]
-            if scalars != graph.scalars and graph.count:  # a plain loss may log a value only now and then
-                self._earlier = self.report()
+            if scalars != graph.scalars:  # a plain loss may log a value only now and then
+                self._earlier, graph.totals = self.report(), None
             graph.scalars, graph.others = scalars, [key for key, value in results.items() if value.ndim > 0]
             logged = torch.stack([results[key].detach().float() for key in scalars])
             return [
