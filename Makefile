@@ -19,6 +19,7 @@ lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 
 pytest:
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"

@@ -13,10 +13,12 @@ from hypothesis import settings
 
 import rlplug
 import tiny_envs
-from rlplug.job import prepare
+from rlplug.gradient.actor import collector_task
+from rlplug.gradient.recording.function import Options, Part
+from rlplug.plugins.registry import installed
 from rlplug.recipe.validation import read_draft
-from rlplug.recording.function import Options, Part
-from rlplug.registry import installed
+from rlplug.training.job import prepare
+from rlplug_collectors.vector import VectorCollector
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -157,3 +159,22 @@ def derive():
         return call
 
     return recorded
+
+
+def make_collector(envs, policy, steps, seed=0, mode="off", kind=VectorCollector, **task):
+    part = Part("policy", [policy], Options(installed().compilers(mode), builder=policy))
+    collector = kind(None, collector_task(envs if isinstance(envs, list) else [envs], part, steps, **task))
+    collector.restart(seed)
+    return collector
+
+
+@pytest.fixture
+def collector_of():
+    """A collector around any policy."""
+    return make_collector
+
+
+@pytest.fixture
+def here(monkeypatch, request):
+    """Lets a recipe name the test's own module as "here"."""
+    monkeypatch.setitem(sys.modules, "here", request.module)

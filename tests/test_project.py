@@ -12,8 +12,8 @@ import pytest
 
 import rlplug
 import rlplug.kit
+from rlplug.plugins.registry import installed
 from rlplug.recipe.files import bundled_recipes
-from rlplug.registry import installed
 
 ROOT = Path(__file__).parents[1]
 HOST = sorted(ROOT.glob("src/rlplug/**/*.py"))

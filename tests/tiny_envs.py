@@ -118,3 +118,17 @@ class Aim(gymnasium.Env):
 
 for environment in (Chain, Counter, Recall):
     gymnasium.register(f"{environment.__name__}-v0", entry_point=environment)
+
+
+class Paying(gymnasium.Env):
+    """Pays for the action that the observation shows."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = self.np_random.integers(2, size=1).astype(np.float32)
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, float(action == self.shown[0]), True, False, {}

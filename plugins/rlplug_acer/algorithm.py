@@ -3,7 +3,7 @@
 import numpy as np
 from tensordict import TensorDictBase
 
-from rlplug import GradientAlgorithm, GradientLearner, Setup, UserError
+from rlplug import GradientAlgorithm, GradientLearner, Setup
 from rlplug.kit import Follower
 from rlplug_acer import AcerSettings
 from rlplug_acer.continuous import DuelingCritic, GaussianActor
@@ -13,6 +13,7 @@ from rlplug_acer.loss import AcerLoss, AcerPolicy
 
 class Acer(GradientAlgorithm):
     traceable = changes_only_tensors = True
+    replays = "sequences"
     keys = ("statistics",)
     settings: AcerSettings
 
@@ -24,15 +25,6 @@ class Acer(GradientAlgorithm):
             self.policy = AcerPolicy(setup, DiscreteActor, DiscreteCritic)
         self.loss = AcerLoss(self.policy, self.settings)
         self._average = Follower(self.loss, "actor_network")
-
-    @classmethod
-    def check_resources(cls, setup: Setup) -> int | None:
-        buffer = setup.recipe.buffer
-        if buffer is not None and not getattr(buffer.load(), "samples_sequences", False):
-            raise UserError(
-                f'acer replays sequences, which {buffer.name} cannot give. Use "sequence".', "buffer.name"
-            )
-        return super().check_resources(setup)
 
     @classmethod
     def weight_uses(cls, setup: Setup) -> int:

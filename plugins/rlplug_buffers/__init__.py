@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rlplug import BufferPlugin, Fraction, GradientSettings, Settings, hookimpl
+from rlplug import BufferPlugin, Fraction, GradientSettings, Named, Settings, hookimpl
 
 RLPLUG_API = 1
 
@@ -25,16 +25,34 @@ class ReplaySettings(GradientSettings):
     """Rewards in a target before it bootstraps."""
 
 
-class UniformSettings(Settings):
+class BufferSettings(Settings):
     capacity: Annotated[int, Field(gt=0, lt=2**31 - 1)] = 100_000
     """Transitions that each worker or rank keeps."""
+    saved: bool = True
+    """Keep the buffer in the latest checkpoint. Without it, a resumed run fills a new one."""
+
+
+class TorchRLSettings(BufferSettings):
+    storage: Named = "LazyTensorStorage"
+    """A storage in `torchrl.data`, a "my_module:MyStorage", or a table with such a `name` and arguments."""
+    sampler: Named = "RandomSampler"
+    """A sampler, in the same form."""
+    transforms: list[Named] = Field(default_factory=list)
+    """Transforms in `torchrl.envs`, in the same form, which are applied to each sample."""
+
+    def may_change(self, key: str) -> bool:
+        return key == "saved"
+
+    def named_code(self) -> list[str]:
+        """TorchRL's own count too, since some write files where their arguments say."""
+        return [str(it) for it in (self.storage, self.sampler, *self.transforms)]
+
+
+class UniformSettings(BufferSettings):
     storage: Literal["memory", "disk", "device"] = "memory"
     """Where observations are kept: in memory, in a memory-mapped file, or on the training device."""
     folder: str = "."
     """Where "disk" puts its file, which is nameless and vanishes with the run."""
-
-    saved: bool = True
-    """Keep the buffer in the latest checkpoint. Without it, a resumed run fills a new one."""
 
     def may_change(self, key: str) -> bool:
         return key in ("storage", "folder", "saved")
@@ -73,4 +91,10 @@ def rlplug_buffers() -> Iterator[BufferPlugin]:
         summary="Replays runs of consecutive steps, with what the policy said at each",
         settings=UniformSettings,
         implementation="rlplug_buffers.sequence:SequenceBuffer",
+    )
+    yield BufferPlugin(
+        name="torchrl",
+        summary="TorchRL's own replay buffer, with its storages, samplers and transforms",
+        settings=TorchRLSettings,
+        implementation="rlplug_buffers.stock:TorchRLBuffer",
     )

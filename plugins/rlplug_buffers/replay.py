@@ -9,6 +9,8 @@ from rlplug import GradientAlgorithm, GradientLearner, Setup, UserError
 class ReplayAlgorithm(GradientAlgorithm):
     """Stores each segment, and learns from the samples that are due. Its settings are `ReplaySettings`."""
 
+    replays = "transitions"
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if setup.recipe.network is not None and setup.recipe.network.settings.lstm:
@@ -18,20 +20,13 @@ class ReplayAlgorithm(GradientAlgorithm):
             )
 
     @classmethod
-    def check_resources(cls, setup: Setup) -> int | None:
-        name, buffer = setup.recipe.algorithm.name, setup.recipe.buffer
-        if buffer is not None and getattr(buffer.load(), "samples_sequences", False):
-            raise UserError(f"{name} replays single transitions, not sequences", "buffer.name")
-        return super().check_resources(setup)
-
-    @classmethod
     def planned_updates(cls, setup: Setup) -> int:
         return int(super().planned_updates(setup) * setup.segment_size / setup.settings.steps_per_update)
 
     def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         settings, buffer = self.settings, learner.buffer
         buffer.extend(batch)
-        if learner.steps - learner.stored_since <= settings.learning_starts:
+        if learner.steps - learner.stored_since <= settings.learning_starts or not len(buffer):
             return
         period = settings.steps_per_update
         for _ in range(int(learner.own_steps // period - (learner.own_steps - batch.numel()) // period)):

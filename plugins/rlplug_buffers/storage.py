@@ -50,10 +50,11 @@ class TransitionStorage(Storage):
             ("next", "done"): np.zeros((capacity, 1), bool),
         }
         self._after = ["terminated", "done"]
-        if spaces.masked:
-            self._after.append("action_mask")
-            for key in ("action_mask", ("next", "action_mask")):
-                self._fields[key] = np.zeros((capacity, *spaces.fields["action_mask"].shape), bool)
+        for name, field in spaces.fields.items():
+            if name not in self._columns:  # the parts, and any mask
+                self._after.append(name)
+                for key in (name, ("next", name)):
+                    self._fields[key] = np.zeros((capacity, *field.shape), field.dtype)
         self._before = [key for key in self._fields if isinstance(key, str)]
         self._sources: tuple[TensorDictBase, dict[Any, Any]] | None = None
         self._outputs: dict[tuple[int, ...], tuple[TensorDictBase, dict[Any, Any]]] = {}

@@ -1,6 +1,7 @@
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import RandomSampler, ReplayBuffer
@@ -14,7 +15,7 @@ from rlplug_buffers.storage import TransitionStorage
 class UniformBuffer(ReplayBuffer):
     """`extend` and `sample` go straight to the storage and the sampler.
 
-    TorchRL's own versions, with their locks, writer and transforms, cost more than a small network's update.
+    TorchRL's own versions, with their locks and their writer, cost more than a small network's update.
     """
 
     BOOKKEEPING_BYTES = 7
@@ -34,9 +35,12 @@ class UniformBuffer(ReplayBuffer):
 
     @classmethod
     def bytes_besides_observations(cls, setup: Setup) -> int:
-        return cls.BOOKKEEPING_BYTES + 8 * prod(setup.spaces.action.shape)
+        parts = sum(prod(it.shape) * np.dtype(it.dtype).itemsize for it in setup.spaces.parts.values())
+        return cls.BOOKKEEPING_BYTES + 8 * prod(setup.spaces.action.shape) + 2 * parts
 
     def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> torch.Tensor:
+        if len(self._transform):
+            data = self._transform.inv(data.clone())
         slots = torch.from_numpy(self.transitions.append(data))
         self._sampler.extend(slots)
         return slots
@@ -49,6 +53,8 @@ class UniformBuffer(ReplayBuffer):
         batch = self.transitions.get(slots)
         for key, value in info.items():
             batch[key].copy_(value)
+        if len(self._transform):
+            batch = self._transform(batch.clone())
         return (batch, info | {"index": slots}) if return_info else batch
 
     def update_priority(self, index: torch.Tensor, priority: torch.Tensor) -> None:

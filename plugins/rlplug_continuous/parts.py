@@ -37,7 +37,10 @@ class Policy(TensorDictModuleBase):
 
     def __init__(self, setup: Setup, loss: Any, noise: float = 0) -> None:
         super().__init__()
-        self.in_keys, self.out_keys = list(setup.spaces.observations), ["action", "state_value"]
+        self.in_keys, self.out_keys = (
+            [*setup.spaces.observations, *setup.spaces.parts],
+            ["action", "state_value"],
+        )
         self.preprocessor: Preprocessor = loss.preprocessor
         self.actor, self.critic_parameters, self.noise = loss.actor_network, loss.qvalue_network_params, noise
         self._critic = [loss.qvalue_network]  # in a list, since its own parameters are not the trained ones

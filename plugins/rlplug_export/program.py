@@ -16,6 +16,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from rlplug import Agent, TrainingError
 from rlplug_export.raw import RawPolicy
 
+READS = (
+    torch.ops.aten._local_scalar_dense.default,
+    torch.ops.aten.equal.default,
+    torch.ops.aten.allclose.default,
+)
 CHECKED_STEPS = 10
 SIZES = (101, 103)  # beyond the shortcuts that networks take for small batches
 
@@ -24,7 +29,8 @@ def record(raw: RawPolicy, example: list[Tensor]) -> fx.GraphModule:
     """A graph for any batch. `len` would fix a symbolic size, so two real ones are compared."""
 
     def at(size: int) -> fx.GraphModule:
-        return make_fx(lambda *inputs: raw(*inputs))(*(torch.cat([it] * size) for it in example))
+        trace = make_fx(lambda *inputs: raw(*inputs), _error_on_data_dependent_ops=False)
+        return _without_reads(trace(*(torch.cat([it] * size) for it in example)))
 
     module, other = map(at, SIZES)
     graph, nodes = module.graph, list(module.graph.nodes)
@@ -50,6 +56,20 @@ def record(raw: RawPolicy, example: list[Tensor]) -> fx.GraphModule:
             node.args = general(node.args, twin.args)
     module.recompile()
     return module.requires_grad_(False)
+
+
+def _without_reads(module: fx.GraphModule) -> fx.GraphModule:
+    """Python may branch on a constant, as transforms do on their flags, but not on an input."""
+    varying: set[fx.Node] = set()
+    for node in list(module.graph.nodes):
+        if node.op == "placeholder" or varying.intersection(node.all_input_nodes):
+            varying.add(node)
+        if node.target in READS:
+            if node in varying:
+                raise TrainingError("This policy reads a tensor's value into Python, and cannot be exported.")
+            module.graph.erase_node(node)
+    module.graph.eliminate_dead_code()
+    return module
 
 
 class Exported:

@@ -1,7 +1,5 @@
-"""`Spaces.encode` and `Spaces.decode` in torch operations, around an agent's own function."""
+"""An agent's own function, between raw observations and raw actions."""
 
-import re
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,7 +7,7 @@ import torch
 from gymnasium import spaces as gym
 from torch import Tensor
 
-from rlplug import Agent, Spaces
+from rlplug import Agent, decode_actions, join_parts
 
 
 class RawPolicy:
@@ -18,8 +16,7 @@ class RawPolicy:
     def __init__(self, agent: Agent) -> None:
         self.spaces = spaces = agent.spaces
         self.function, self.memory = agent.as_function()
-        names = [re.sub(r"\W", "_", "_".join(map(str, ["observation", *path]))) for path, _ in spaces.leaves]
-        self.inputs = [name if names.count(name) == 1 else f"{name}_{at}" for at, name in enumerate(names)]
+        self.inputs = [key if path else "observation" for key, path in spaces.paths.items()]
         self.inputs += ["action_mask"] * spaces.masked + ["memory"] * bool(self.memory)
         self.outputs = ["action", "value"] + ["next_memory"] * bool(self.memory)
 
@@ -37,13 +34,14 @@ class RawPolicy:
         inputs += [torch.tensor(self.spaces.encode_mask(mask))[None]] if self.spaces.masked else []
         if self.memory:
             inputs.append(
-                torch.cat([it.flatten(1) for it in self.memory.values()], 1) if memory is None else memory
+                torch.cat([it.reshape(1, -1) for it in self.memory.values()], 1) if memory is None else memory
             )
         return inputs
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         spaces, given = self.spaces, dict(zip(self.inputs, inputs, strict=True))
-        arrays = _encode(spaces, inputs) | ({"action_mask": given["action_mask"]} if spaces.masked else {})
+        arrays = join_parts(spaces, dict(zip(spaces.paths.values(), inputs, strict=False)))
+        arrays |= {"action_mask": given["action_mask"]} if spaces.masked else {}
         if self.memory:
             parts = given["memory"].split([it.numel() for it in self.memory.values()], 1)
             arrays |= {
@@ -51,47 +49,12 @@ class RawPolicy:
                 for (key, it), part in zip(self.memory.items(), parts, strict=True)
             }
         results = self.function(arrays)
-        outputs = _decode(spaces, results["action"]), results["value"]
+        outputs = decode_actions(spaces, results["action"]), results["value"]
         return (
-            (*outputs, torch.cat([results[key].flatten(1) for key in self.memory], 1))
+            (
+                *outputs,
+                torch.cat([results[key].reshape(-1, it.numel()) for key, it in self.memory.items()], 1),
+            )
             if self.memory
             else outputs
         )
-
-
-def _encode(spaces: Spaces, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:
-    arrays, vectors, kind = {}, [], torch.float32 if spaces.origin is None else torch.float64
-    for (path, leaf), raw in zip(spaces.leaves, inputs, strict=False):
-        flat = raw.reshape(len(raw), prod(raw.shape[1:]))
-        if image := spaces.image_layout(path):
-            arrays[image[0]] = flat.index_select(1, torch.tensor(image[1].ravel())).view(
-                len(raw), *image[1].shape
-            )
-        elif isinstance(leaf, gym.Discrete | gym.MultiDiscrete):
-            counts, starts = np.ravel(getattr(leaf, "nvec", getattr(leaf, "n", 0))), np.ravel(leaf.start)
-            choices = np.concatenate(
-                [start + np.arange(count) for start, count in zip(starts, counts, strict=True)]
-            )
-            parts = flat.index_select(1, torch.tensor(np.arange(len(counts)).repeat(counts)))
-            vectors.append((parts == torch.tensor(choices)).to(kind))
-        else:
-            vectors.append(flat.to(kind))
-    if vectors:
-        joined = torch.cat(vectors, 1)
-        arrays["observation"] = (
-            joined if spaces.origin is None else (joined - torch.tensor(spaces.origin)).float()
-        )
-    return arrays
-
-
-def _decode(spaces: Spaces, action: Tensor) -> Tensor:
-    space: Any = spaces.action_space
-    action = action.reshape(len(action), *space.shape)
-    if spaces.action_kind != "continuous":
-        return action + torch.tensor(np.asarray(getattr(space, "start", 0), np.int64))
-    middle, radius, low, high = (
-        torch.tensor(it, dtype=torch.float32)
-        for it in (spaces.action_middle, spaces.action_radius, space.low, space.high)
-    )
-    action = (middle + radius * action).maximum(low).minimum(high)
-    return action if space.dtype.kind == "f" else action.round().long()

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt
 
-from rlplug import EnvironmentPlugin, EnvironmentSettings, hookimpl, shareable, variables_in
+from rlplug import EnvironmentPlugin, EnvironmentSettings, Named, as_table, hookimpl, shareable, variables_in
 
 RLPLUG_API = 1
 
@@ -18,7 +18,7 @@ class GymnasiumSettings(EnvironmentSettings):
     """Keyword arguments for the environment. `{ env = "NAME" }` stands for an environment variable."""
     max_episode_steps: PositiveInt | None = None
     """A time limit in place of the registered one."""
-    wrappers: list[str | dict[str, Any]] = Field(default_factory=list)
+    wrappers: list[Named] = Field(default_factory=list)
     """Innermost first: a name in `gymnasium.wrappers`, a "my_module:MyWrapper", or a table with such a
     `name` and the wrapper's arguments."""
     action_masks: bool = True
@@ -33,9 +33,7 @@ class GymnasiumSettings(EnvironmentSettings):
     as_before = {"own_normalizers": True}  # noqa: RUF012
 
     def preprocessing(self) -> list[str]:
-        tables = shareable(
-            "env.wrappers", [it if isinstance(it, dict) else {"name": it} for it in self.wrappers], True
-        )
+        tables = shareable("env.wrappers", list(map(as_table, self.wrappers)), True)
         arguments = ("".join(f", {key}={it[key]!r}" for key in it if key != "name") for it in tables)
         return [f"{it['name']}(env{own})" for it, own in zip(tables, arguments, strict=True)]
 
@@ -49,13 +47,6 @@ class GymnasiumSettings(EnvironmentSettings):
         """Arguments count too, since some environments pass one on to `gymnasium.make`."""
         variables = [f"${name}" for name in variables_in([self.wrappers, *self.kwargs.values()])]
         return [text for text in _strings([self.id, self.wrappers, self.kwargs]) if ":" in text] + variables
-
-    @field_validator("wrappers")
-    @classmethod
-    def _each_is_named(cls, wrappers: list[Any]) -> list[Any]:
-        if any(isinstance(it, dict) and not isinstance(it.get("name"), str) for it in wrappers):
-            raise ValueError('each table needs a name, as in { name = "ClipReward", max_reward = 1 }')
-        return wrappers
 
 
 def _strings(value: Any) -> list[str]:

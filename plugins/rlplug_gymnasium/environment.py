@@ -84,6 +84,8 @@ class GymnasiumSource(EnvironmentSource):
 
 
 class GymnasiumEnv(VectorEnv):
+    gives_parts = True
+
     def __init__(self, copies: Batch) -> None:
         super().__init__(copies.spaces, copies.count)
         self.copies: Any = copies

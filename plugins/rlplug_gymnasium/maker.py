@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from rlplug import UserError, variables_in, with_variables
+from rlplug import UserError, as_table, variables_in, with_variables
 from rlplug_gymnasium import GymnasiumSettings
 from rlplug_gymnasium.contract import Checked, Earnings
 from rlplug_gymnasium.lookup import find_environment, find_wrapper, missing_dependency
@@ -31,7 +31,7 @@ class Maker:
     def __init__(self, settings: GymnasiumSettings, function: Callable[..., Any] | None) -> None:
         self.settings = settings
         self.origin = function or find_environment(settings.id)
-        tables = [{"name": it} if isinstance(it, str) else dict(it) for it in settings.wrappers]
+        tables = map(as_table, settings.wrappers)
         self.wrappers = [(name := table.pop("name"), find_wrapper(name), table) for table in tables]
         self.is_stock = (
             str(getattr(self.origin, "entry_point", "")).startswith("gymnasium.envs.")

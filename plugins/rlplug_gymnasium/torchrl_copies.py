@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces as gym
 from torchrl import data as specs
 
-from rlplug import Array, Arrays, Spaces, Step, UserError
+from rlplug import Array, Arrays, Spaces, Step, UserError, to_space
 from rlplug_gymnasium import GymnasiumSettings
 from rlplug_gymnasium.copies import MASK, Outcome, encode_mask, logged_values
 
@@ -25,9 +25,9 @@ class TorchRLCopies:
         self.settings, self.count = settings, len(envs) * first.batch_size.numel()
         observed = first.observation_spec_unbatched
         self._keys = [key for key in observed if key not in settings.log_info]
-        whole = gym.Dict({key: _to_space(observed[key], is_action=False) for key in self._keys})
+        whole = gym.Dict({key: to_space(observed[key]) for key in self._keys})
         self._action_spec = first.action_spec_unbatched
-        action_space = _to_space(self._action_spec)
+        action_space = to_space(self._action_spec, is_action=True)
         masked = settings.action_masks and MASK in self._keys and not isinstance(action_space, gym.Box)
         self.spaces = Spaces(
             whole if len(self._keys) > 1 else whole[self._keys[0]], action_space, masked=masked
@@ -115,25 +115,3 @@ def _rows(batches: list[Any]) -> list[Any]:
         arrays = batch.filter_non_tensor_data().cpu().numpy()
         rows += [row(arrays, index) for index in range(len(batch))] if batch.ndim else [arrays]
     return rows
-
-
-def _to_space(spec: Any, is_action: bool = True) -> Any:
-    if isinstance(spec, specs.Composite):
-        return gym.Dict({key: _to_space(inner, is_action=False) for key, inner in spec.items()})
-    shape = tuple(spec.shape)
-    if isinstance(spec, specs.Binary) or (isinstance(spec, specs.OneHot) and not is_action):
-        return gym.MultiBinary(shape) if shape else gym.Discrete(2)
-    if isinstance(spec, specs.MultiCategorical):
-        return gym.MultiDiscrete(spec.nvec.cpu().numpy())
-    if isinstance(spec, specs.Categorical):
-        return gym.MultiDiscrete(np.full(shape, spec.n)) if spec.shape.numel() > 1 else gym.Discrete(spec.n)
-    if isinstance(spec, specs.OneHot) and not isinstance(spec, specs.MultiOneHot) and len(shape) == 1:
-        return gym.Discrete(spec.n)
-    if isinstance(spec, specs.Bounded):
-        low, high = (side.expand(shape).cpu().numpy() for side in (spec.space.low, spec.space.high))
-        return gym.Box(low, high, dtype=low.dtype)
-    if isinstance(spec, specs.Unbounded):
-        return (
-            gym.Box(0, 255, shape, np.uint8) if spec.dtype == torch.uint8 else gym.Box(-np.inf, np.inf, shape)
-        )
-    raise UserError(f"has a {type(spec).__name__} spec, which rlplug cannot use", "env.id")

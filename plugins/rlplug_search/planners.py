@@ -137,7 +137,7 @@ class CountingLearner(ActingLearner):
         actions = self.agent.act_batch(seen, np.ones(len(states), bool), True)
         step = self.step(actions)
         for row, state in enumerate(states):
-            after = step.final.get(row) or {key: array[row] for key, array in step.observation.items()}
+            after = {key: array[row] for key, array in step.next_observation().items()}
             next_state = self.agent.state_number(after["observation"])
             world.see(next_state, None if step.terminated[row] else after.get("action_mask"))
             world.count(state, actions[row], next_state, step.reward[row], step.terminated[row])

@@ -8,48 +8,36 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from rlplug import run_folder
-from rlplug.console import notice, quiet_libraries
-from rlplug.errors import UserError
-from rlplug.launchers import adopt_layout, is_first_rank, launched_layout
-from rlplug.learner import Runner
-from rlplug.machine import limit_spinning
+from rlplug.contracts.runner import Runner
+from rlplug.plugins.registry import PluginSource
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Recipe
 from rlplug.recipe.validation import (
     RecipeSource,
+    adopt_layout,
     blame_key,
     check_processes,
     command_settings,
     read_draft,
     validate,
 )
-from rlplug.record import RunRecord
-from rlplug.registry import PluginSource
-from rlplug.watchdog import Watchdog
+from rlplug.runs import run_folder
+from rlplug.runs.checkpoints import find_checkpoint, read_checkpoint
+from rlplug.runs.record import Run, RunRecord
+from rlplug.system.console import notice, quiet_libraries
+from rlplug.system.errors import UserError
+from rlplug.system.launchers import is_first_rank, launched_layout
+from rlplug.system.machine import limit_spinning
+from rlplug.system.watchdog import Watchdog
 
 if TYPE_CHECKING:
-    from rlplug.agent import Agent
-    from rlplug.job import Job
-    from rlplug.saved import SavedRun
+    from rlplug.contracts.agent import Agent
+    from rlplug.runs.saved_run import SavedRun
+    from rlplug.training.evaluation import Score
+    from rlplug.training.job import Job
 
 Folder = str | os.PathLike[str]
 Checkpoint = Literal["best", "latest"] | None
-
-
-class Run(RunRecord):
-    """A finished run."""
-
-    def __init__(self, path: Path, agent: "Agent") -> None:
-        super().__init__(path)
-        self.agent = agent
-        """The agent that `load(path)` gives."""
-        self.summary  # noqa: B018 - as it is now, whatever a later resume makes of it
-
-    @property
-    def metrics(self) -> list[dict[str, float]]:
-        """The rows of metrics.csv as it is now, without their empty cells."""
-        return RunRecord(self.path).metrics
 
 
 class Plan(NamedTuple):
@@ -89,7 +77,7 @@ def check(
 def check_draft(draft: Draft) -> "Job":
     check_processes(validate(draft), draft)
     with quiet_libraries():
-        from rlplug.job import prepare
+        from rlplug.training.job import prepare
 
         with closing(prepare(draft)) as job:
             return job
@@ -101,7 +89,7 @@ def preload() -> None:
     with quiet_libraries():
         for module in (
             "rlplug.training.trainer",
-            "rlplug.resuming",
+            "rlplug.training.resuming",
             "torch._dynamo",
             "torch.utils.tensorboard",
         ):
@@ -186,7 +174,13 @@ def evaluate(
     }
     with quiet_libraries():
         saved = open_run(Path(run), checkpoint, asked, trust, changes)
-        return saved.evaluate(on_frame).to_json() | {"steps": saved.steps}
+        return score_run(saved, on_frame).to_json() | {"steps": saved.steps}
+
+
+def score_run(saved: "SavedRun", on_frame: Callable[[Any, float], None] | None) -> "Score":
+    from rlplug.training.evaluation import evaluate_saved
+
+    return evaluate_saved(saved, on_frame)
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -197,8 +191,8 @@ def open_run(
     folder: Path, checkpoint: str | None, asked: Draft, trust: bool, changes: Mapping[str, Mapping[str, Any]]
 ) -> "SavedRun":
     """`changes` has the overrides from each origin."""
-    run_folder.find_checkpoint(folder, checkpoint)  # fails before torch is imported
-    from rlplug.saved import SavedRun
+    find_checkpoint(folder, checkpoint)  # fails before torch is imported
+    from rlplug.runs.saved_run import SavedRun
 
     saved = SavedRun(folder, checkpoint, asked, trust)
     for origin, overrides in changes.items():
@@ -228,7 +222,7 @@ def run_draft(
                 return _continue(out, draft, quiet, trust, True, stack)
         runner, watchdog = _start(recipe, stack)
         stack.enter_context(quiet_libraries())
-        from rlplug.job import prepare
+        from rlplug.training.job import prepare
 
         job = stack.enter_context(closing(prepare(draft)))
         from rlplug.training.trainer import train
@@ -252,7 +246,7 @@ def _continue(
 ) -> Run | None:
     run_folder.require_resumable(folder)
     stack.enter_context(quiet_libraries())
-    from rlplug.resuming import prepare_resume
+    from rlplug.training.resuming import prepare_resume
 
     job = stack.enter_context(closing(prepare_resume(folder, asked, trust, is_whole)))
     recipe, record = job.setup.recipe, RunRecord(folder)
@@ -261,9 +255,7 @@ def _continue(
         if not quiet and is_first_rank(recipe.ranks):
             end = "finished" if record.summary["status"] == "finished" else "not converged"
             notice(f"{folder} has {end}, after {record.summary['steps']:,} steps. A higher limit extends it.")
-        job.agent.load_state_dict(
-            run_folder.read_checkpoint(run_folder.find_checkpoint(folder, None))["agent"]
-        )
+        job.agent.load_state_dict(read_checkpoint(find_checkpoint(folder, None))["agent"])
         return Run(folder, job.agent)
     record.metrics  # noqa: B018 - if they cannot be read, it is said before anything has changed
     check_processes(recipe, asked)

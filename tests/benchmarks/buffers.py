@@ -11,8 +11,8 @@ from stable_baselines3.common.buffers import ReplayBuffer as Sb3Buffer
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, PrioritizedSampler, TensorDictReplayBuffer
 
-from rlplug.job import prepare
 from rlplug.recipe.validation import read_draft
+from rlplug.training.job import prepare
 
 SEGMENT, BATCH, CALLS = 4, 64, 400
 

@@ -12,8 +12,8 @@ from bitbully import BitBully, Board
 
 import rlplug
 from rlplug import Setup
-from rlplug.evaluation import Evaluator
 from rlplug.recipe.validation import read_draft, validate
+from rlplug.training.evaluation import Evaluator
 from rlplug_search.games.environment import Matches
 from rlplug_search.games.opponents import Opponent
 

@@ -10,8 +10,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
 import rlplug
-from rlplug.job import prepare
 from rlplug.recipe.validation import read_draft
+from rlplug.training.job import prepare
 
 ENVS, STEPS, TOLERANCE = 4, 40, 1e-4
 
@@ -60,7 +60,7 @@ def difference(name, env_id):
     with closing(prepare(read_draft(tables)).setup.make_learner(rlplug.Team())) as learner:
         batch, update = learner.collector.collect(), learner.updates[0]
         if name == "ppo":  # so that some ratios are clipped
-            update.weights += 0.1 * torch.randn_like(update.weights)
+            update.weights.add_(0.1 * torch.randn_like(update.weights))
         parameters = pairs(learner.algorithm.policy, model.policy)
         for own, other in parameters:
             other.data.copy_(own)

@@ -11,9 +11,9 @@ import torch
 from speed import timed
 
 import rlplug
-from rlplug import learner_state
-from rlplug.job import prepare
 from rlplug.recipe.validation import read_draft
+from rlplug.runs import learner_state
+from rlplug.training.job import prepare
 
 SEGMENT = 1000
 

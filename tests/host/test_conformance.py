@@ -10,12 +10,12 @@ import torch
 import rlplug
 import tiny_envs
 from rlplug import testing
-from rlplug.registry import installed
-from rlplug_actor_critic.algorithm import ActorCritic, ActorCriticLoss
+from rlplug.plugins.registry import installed
+from rlplug_actor_critic.algorithm import ActorCritic
 from rlplug_buffers.uniform import UniformBuffer
 from rlplug_networks.networks import Mlp
 
-BUNDLED = [entry.plugin for entry in installed().entries if entry.plugin.kind not in ("command", "advisor")]
+BUNDLED = [entry.plugin for entry in installed().entries if f"check_{entry.plugin.kind}" in testing.__all__]
 # These differ from another only in their runner, which the kit does not use for an algorithm.
 TWINS = {"a3c": "a2c", "gorila": "dqn"}
 
@@ -87,20 +87,6 @@ class Idle(ActorCritic):
         pass
 
 
-class AnnealedInPython(ActorCriticLoss):
-    share = 1.0
-
-    def forward(self, batch):
-        results = super().forward(batch)
-        return results.set("loss_entropy", results["loss_entropy"] * self.share)
-
-
-class Frozen(ActorCritic):
-    def learn(self, batch, learner):
-        self.loss.__class__, self.loss.share = AnnealedInPython, 1000 / learner.steps
-        learner.update(batch)
-
-
 class Unsaved(ActorCritic):
     segments = 0
 
@@ -115,7 +101,6 @@ class Unsaved(ActorCritic):
     [
         (Undiscounted, "does not discount"),
         (Idle, "never changes its agent"),
-        (Frozen, "something else when traced"),
         (Unsaved, "differently after a resume"),
     ],
 )

@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import rlplug
-from rlplug.gradient.collector import VectorCollector
 
 IMAGE = spaces.Box(0, 255, (40, 40, 3), np.uint8)
 BOTH = spaces.Dict(eye=IMAGE, speed=spaces.Box(-1, 1, (2,)))
@@ -126,7 +125,7 @@ def test_replayed_graphs_learn_what_plain_pytorch_does_without_waiting_for_the_d
 
 @gpu
 @pytest.mark.parametrize("batch_device", ["cpu", "cuda"])
-def test_groups_on_the_gpu_collect_what_one_does_on_the_cpu(make_setup, batch_device):
+def test_groups_on_the_gpu_collect_what_one_does_on_the_cpu(make_setup, collector_of, batch_device):
     def act(pixels):
         total = pixels.sum((1, 2, 3))
         return total % 6, total[:, None].float()
@@ -136,11 +135,9 @@ def test_groups_on_the_gpu_collect_what_one_does_on_the_cpu(make_setup, batch_de
         TensorDictModule(act, ["pixels"], ["action", "total"]),
         {"seed": 1, "next_keys": ["total"]},
     )
-    plain = VectorCollector(setup.make_env(), policy, 9, **options)
+    plain = collector_of(setup.make_env(), policy, 9, **options)
     groups = [setup.make_env(2), setup.make_env(2)]
-    ours = VectorCollector(
-        groups, policy, 9, mode="trace", device="cuda", batch_device=batch_device, **options
-    )
+    ours = collector_of(groups, policy, 9, mode="trace", device="cuda", batch_device=batch_device, **options)
     for _ in range(5):
         torch.testing.assert_close(ours.collect().cpu().to_dict(), plain.collect().to_dict(), rtol=0, atol=0)
     assert ours.batch["pixels"].dtype == torch.uint8

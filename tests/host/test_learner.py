@@ -5,7 +5,8 @@ import torch
 from gymnasium import spaces
 
 import rlplug
-from rlplug.gradient.optimizers import RULES, OptimizerState
+from rlplug.contracts.learner import OptimizerState
+from rlplug.gradient.optimizers import RULES
 from rlplug_compilers import has_cpp_compiler, inductor
 
 IMAGES = {"observation_space": spaces.Box(0, 255, (40, 40, 3), "uint8"), "action_space": spaces.Discrete(3)}

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlplug
-from rlplug.job import prepare
 from rlplug.recipe.validation import read_draft
+from rlplug.training.job import prepare
 from rlplug_search.gtp import Engine
 
 scalars = st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.dates()

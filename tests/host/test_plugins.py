@@ -99,7 +99,7 @@ def test_a_clash_stops_only_the_recipes_that_use_the_name(shell):
 
 def test_the_manuals_plugin_trains(shell):
     page = Path(__file__).parents[2].joinpath("docs/plugins.md").read_text(encoding="utf-8")
-    hooks, algorithm = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    hooks, algorithm = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]
     shell.install("rlplug-cautious", hooks.replace("rlplug_cautious.algorithm", "cautious_algorithm"))
     (shell.site / "cautious_algorithm.py").write_text(algorithm)
     shell("run a2c --set algorithm.name=cautious --set run.steps=400 --out run")

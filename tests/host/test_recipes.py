@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import rlplug
-from rlplug.job import prepare
+from rlplug.plugins.registry import installed
 from rlplug.recipe.files import bundled_recipes, parse_assignment
 from rlplug.recipe.validation import read_draft, validate
-from rlplug.registry import installed
+from rlplug.training.job import prepare
 
 CLEAN = (
     '[algorithm]\nname = "a2c"\noptimizer = "rmsprop"\n[env]\nid = "CartPole-v1"\n[run]\nsteps = 1000000\n'

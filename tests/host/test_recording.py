@@ -33,10 +33,10 @@ from rlplug import (
     Trunk,
     testing,
 )
-from rlplug.job import prepare
+from rlplug.gradient.recording.function import checking_often
 from rlplug.kit import EpsilonGreedy, Follower
 from rlplug.recipe.validation import read_draft
-from rlplug.recording.function import checking_often
+from rlplug.training.job import prepare
 from rlplug_actor_critic import ActorCriticSettings
 from rlplug_actor_critic.algorithm import ActorCritic, ActorCriticLoss
 from rlplug_buffers import ReplaySettings

@@ -14,7 +14,7 @@ import torch
 
 import rlplug
 import tiny_envs
-from rlplug import run_folder
+from rlplug.runs import run_folder
 from rlplug.training.progress import learning_curve
 
 

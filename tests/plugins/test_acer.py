@@ -45,7 +45,7 @@ def replayed(make_learner, env_id, **settings):
     settings = {"name": "acer", "trust_region": 0, "max_grad_norm": 0, "truncation": 1.1} | settings
     learner = make_learner(env__id=env_id, env__max_episode_steps=9, algorithm=settings, run__compile="off")
     batch = learner.collector.collect().clone()
-    learner.updates[0].weights += 0.1 * torch.randn_like(learner.updates[0].weights)
+    learner.updates[0].weights.add_(0.1 * torch.randn_like(learner.updates[0].weights))
     policy = learner.algorithm.policy
     batch["next", "state_value"] = policy(batch["next"].copy())["state_value"].detach()
     return learner, batch, policy.critic, *policy.evaluate(batch.copy())

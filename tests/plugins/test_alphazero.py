@@ -12,11 +12,11 @@ import torch
 from tensordict import TensorDict
 
 import rlplug
-from rlplug import learner_state
-from rlplug.job import prepare
 from rlplug.recipe.validation import read_draft
-from rlplug.run_folder import read_checkpoint
+from rlplug.runs import learner_state
+from rlplug.runs.checkpoints import read_checkpoint
 from rlplug.testing.trial import are_equal
+from rlplug.training.job import prepare
 from rlplug_search import GameSettings
 from rlplug_search.alphazero import window
 from rlplug_search.alphazero.network import AlphaZeroLoss, PolicyAndValue, folded

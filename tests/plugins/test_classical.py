@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import rlplug
 import tiny_envs
-from rlplug.job import prepare
 from rlplug.recipe.validation import read_draft
+from rlplug.training.job import prepare
 from rlplug_classical import bellman
 from rlplug_classical.drawing import Model
 from rlplug_classical.learning import loop

@@ -7,6 +7,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.data import Categorical
+from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import DistributionalQValueActor
 from torchrl.objectives import DistributionalDQNLoss
 
@@ -157,8 +158,9 @@ def test_the_distributional_loss_equals_torchrls(tabular):
 def test_a_noisy_layer_has_the_variance_of_factorised_noise_and_none_in_evaluation():
     torch.manual_seed(0)
     layer, inputs = NoisyLinear(4, 3, noise=0.5), torch.ones(1, 4)
-    with torch.no_grad():
-        noise = torch.cat([layer(inputs) for _ in range(8000)]) - layer.eval()(inputs)
+    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
+        noisy = torch.cat([layer(inputs) for _ in range(8000)])
+    noise = noisy - layer(inputs)
     each = (2 / np.pi) ** 0.5  # the mean square of sign(x) sqrt|x|
     assert noise.square().mean().item() == pytest.approx(0.25**2 * each * (4 * each + 1), rel=0.05)
 
@@ -169,7 +171,7 @@ def test_pop_art_follows_the_targets_and_changes_no_value(tabular, settings):
     algorithm, batch = learner.algorithm, transitions([6.0], terminated=True)
 
     def values():
-        algorithm.eval()
+        torch.manual_seed(0)  # the same noise each time
         results = algorithm.policy(transitions())["action_value"], algorithm.loss(transitions())["target"]
         return [algorithm.pop_art(each) for each in results]
 

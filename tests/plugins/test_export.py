@@ -15,7 +15,7 @@ from gymnasium import spaces
 from PIL import Image
 
 import rlplug
-from rlplug.video import recording
+from rlplug.cli.video import recording
 from rlplug_export.command import export
 from rlplug_export.raw import RawPolicy
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import rlplug
-from rlplug import Plan, RunRecord, machine
-from rlplug.run_folder import read_checkpoint
+from rlplug import Plan, RunRecord
+from rlplug.runs.checkpoints import read_checkpoint
+from rlplug.system import machine
 from rlplug.testing.trial import are_equal
 from rlplug_sweep.command import sweep
 from rlplug_sweep.pool import Job, Pool

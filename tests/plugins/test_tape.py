@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 import rlplug
-from rlplug.job import prepare
 from rlplug.recipe.validation import read_draft
+from rlplug.training.job import prepare
 from rlplug_compilers.tape.operations import arithmetic, movements
 from rlplug_compilers.tape.writer import Writer
 

@@ -184,9 +184,10 @@ class Experience(Classical, Learner):
         step = self.env.step_arrays(memory.actions[slot : slot + 1])
         if not math.isfinite(reward := float(step.reward[0])):
             raise TrainingError(f"The environment gave a reward that is {reward}.")
-        shown = {key: array[None] for key, array in step.final[0].items()} if step.final else step.observation
-        loop.step(memory, rule, reward, bool(step.terminated[0]), bool(step.final), self._seen(shown))
-        if step.final:
+        has_ended = bool(step.final) and bool(step.terminated[0] or step.truncated[0])
+        shown = step.next_observation()
+        loop.step(memory, rule, reward, bool(step.terminated[0]), has_ended, self._seen(shown))
+        if has_ended:
             loop.begin(memory, rule, self._seen(step.observation))
 
     def _seen(self, arrays: Arrays) -> loop.Seen:

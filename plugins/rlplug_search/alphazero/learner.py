@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlplug import Learner, Objective, Report, Setup, Update
+from rlplug import Learner, Model, Objective, Report, Setup, Update
 from rlplug_search.alphazero.agent import AlphaZeroAgent
 from rlplug_search.alphazero.network import AlphaZeroLoss, PolicyAndValue
 from rlplug_search.alphazero.self_play import SelfPlay
@@ -56,6 +56,9 @@ class AlphaZeroLearner(Learner):
         self._report, self.self_play.report = Report(), Report()
         return Report.combine(reports)
 
+    def model_for_callbacks(self) -> Model:
+        return self.update.model_for_callbacks()
+
     def agent_state(self) -> dict[str, Any]:
         return self.champion.state_dict()
 
@@ -67,7 +70,7 @@ class AlphaZeroLearner(Learner):
         return {
             "network": self.network.state_dict(),
             "champion": self.champion.state_dict(),
-            "optimizer": self.update.state._asdict(),
+            "optimizer": self.update.state_dict(),
             "updates": self.updates,
             "owed": self._owed,
             "window": self.window.state_dict(),
@@ -86,8 +89,7 @@ class AlphaZeroLearner(Learner):
     def adopt(self, state: dict[str, Any], now: int) -> None:
         self.champion.load_state_dict(state["champion"])
         self.network.load_state_dict(state["network"])
-        for name, tensor in self.update.state._asdict().items():
-            tensor.copy_(state["optimizer"][name])
+        self.update.load_state_dict(state["optimizer"])
         self.updates, self._owed = state["updates"], state["owed"]
         self.self_play.search.use(self.champion)
 

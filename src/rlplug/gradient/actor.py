@@ -5,22 +5,34 @@ from functools import partial
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDict
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from rlplug.gradient.modes import acting
+from rlplug.contracts.collector import CollectorTask
+from rlplug.contracts.environment import VectorEnv
+from rlplug.contracts.spaces import Arrays, Spaces
+from rlplug.gradient.recording.function import Part
 from rlplug.gradient.transfers import host_copy
-from rlplug.recording.function import Part
-from rlplug.setup import private_randomness
-from rlplug.spaces import Arrays
+from rlplug.kit.modes import acting
+from rlplug.system.randomness import private_randomness
+
+
+def example_inputs(spaces: Spaces, count: int) -> Arrays:
+    return {key: np.ones((count, *it.shape), it.dtype) for key, it in spaces.fields.items()}
+
+
+def run_policy(part: Part, data: TensorDictBase, explores: bool, is_trained: bool = False) -> TensorDictBase:
+    """The policy is the first root of `part`."""
+    exploration = ExplorationType.RANDOM if explores else ExplorationType.DETERMINISTIC
+    with acting(part.modules, is_trained), set_exploration_type(exploration):
+        return part.roots[0](data)
 
 
 class Actor:
-    """A policy bound to one set of input arrays, which the caller fills before each step.
+    """A recorded policy that is bound to one set of inputs, which the caller fills before each step.
 
-    The policy is the first root of `part`. An output ("next", KEY) is recurrent state: `remember` makes it
-    the input KEY of the following step.
+    An output ("next", KEY) is recurrent state: `remember` makes it the input KEY of the following step.
     """
 
     def __init__(self, part: Part, example: Arrays, device: str = "cpu", is_trained: bool = False) -> None:
@@ -29,33 +41,37 @@ class Actor:
         example = example | {"is_init": np.ones((self.batch_size, 1), dtype=bool)}
         self.host = {key: host_copy(torch.from_numpy(array), device) for key, array in example.items()}
         self.arrays: Arrays = {key: tensor.numpy() for key, tensor in self.host.items()}
-        """The observations, and "is_init", which is true where an episode has just begun."""
+        """In main memory: the observations, and "is_init", which is true where an episode has just begun."""
         self.inputs = {key: tensor.to(device) for key, tensor in self.host.items()}
-
-        with private_randomness(), acting(part.modules, is_trained):
-            self.example = part.roots[0](TensorDict(self.inputs, [self.batch_size]))
+        """The same on the policy's device, with the recurrent state."""
+        with private_randomness():
+            data = TensorDict(self.inputs, [self.batch_size])
+            self.example = run_policy(part, data, not is_trained, is_trained)
             """The inputs and outputs of one step, which show their shapes."""
         self.memory_keys = list(self.example.get("next", {}).keys())
         self.inputs |= {key: torch.zeros_like(self.example["next", key]) for key in self.memory_keys}
 
-    def bind(
-        self, keys: Sequence[NestedKey], deterministic: bool, downloads: int = 0
+    def bind_on_device(
+        self, keys: Sequence[NestedKey], deterministic: bool
     ) -> Callable[[], Sequence[Tensor]]:
-        """A function that gives these outputs for the current inputs, followed by the next memory.
+        """A function from the current `inputs` to these outputs and then the next memory.
 
-        The first `downloads` of them are in main memory. They last until the next call.
+        They last until its next call.
         """
         wanted = [*keys, *(("next", key) for key in self.memory_keys)]
-        exploration = ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM
 
         def act(inputs: list[Tensor]) -> list[Tensor]:
             data = TensorDict(dict(zip(self.inputs, inputs, strict=True)), [self.batch_size])
-            with acting(self.part.modules, self._is_trained), set_exploration_type(exploration):
-                data = self.part.roots[0](data)
+            data = run_policy(self.part, data, not deterministic, self._is_trained)
             return [data[key] for key in wanted]
 
-        inputs = list(self.inputs.values())
-        step = partial(self.part.bind(act), inputs)
+        return partial(self.part.bind(act), list(self.inputs.values()))
+
+    def bind(
+        self, keys: Sequence[NestedKey], deterministic: bool, downloads: int = 0
+    ) -> Callable[[], Sequence[Tensor]]:
+        """The same from the current `arrays`. The first `downloads` of its results are in main memory."""
+        step = self.bind_on_device(keys, deterministic)
         if self.device == "cpu":
             return step
         arrivals = [host_copy(self.example[key], self.device) for key in keys[:downloads]]
@@ -74,3 +90,25 @@ class Actor:
     def remember(self, outputs: Sequence[Tensor]) -> None:
         for key, memory in zip(reversed(self.memory_keys), reversed(outputs), strict=False):
             self.inputs[key].copy_(memory)
+
+
+def collector_task(
+    envs: Sequence[VectorEnv],
+    policy: Part,
+    segment_steps: int,
+    keys: Sequence[str] = (),
+    next_keys: Sequence[str] = (),
+    device: str = "cpu",
+    batch_device: str = "cpu",
+) -> CollectorTask:
+    def make_actor(count: int) -> Actor:
+        return Actor(policy, example_inputs(envs[0].spaces, count), device)
+
+    def act(data: TensorDictBase, explores: bool) -> TensorDictBase:
+        return run_policy(policy, data.to(device), explores)
+
+    stored, memory_keys = (
+        list(dict.fromkeys(["action", *next_keys, *keys])),
+        make_actor(envs[0].num_envs).memory_keys,
+    )
+    return CollectorTask(envs, segment_steps, act, make_actor, stored, next_keys, memory_keys, batch_device)

@@ -4,18 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torchrl.envs import ExplorationType, set_exploration_type
 
-from rlplug.agent import Agent
-from rlplug.gradient.actor import Actor
-from rlplug.gradient.modes import acting
+from rlplug.contracts.agent import Agent
+from rlplug.contracts.spaces import Array, Arrays, Spaces
+from rlplug.gradient.actor import Actor, example_inputs, run_policy
+from rlplug.gradient.recording.function import Options, Part
 from rlplug.gradient.weights import load_resizing
-from rlplug.recording.function import Options, Part
-from rlplug.spaces import Array, Arrays, Spaces
 
 
 class PolicyAgent(Agent):
@@ -33,8 +30,7 @@ class PolicyAgent(Agent):
         return "state_value" in self._example_actor().example
 
     def _example_actor(self) -> Actor:
-        example = {key: np.ones((1, *it.shape), it.dtype) for key, it in self.spaces.fields.items()}
-        return Actor(self._part, example, is_trained=True)
+        return Actor(self._part, example_inputs(self.spaces, 1), is_trained=True)
 
     def act_batch(self, observations: Arrays, first: Array, deterministic: bool) -> Array:
         actor, outputs = self._run("action", observations, first, deterministic)
@@ -50,11 +46,7 @@ class PolicyAgent(Agent):
         def function(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
             data = TensorDict(inputs, next(iter(inputs.values())).shape[:1])
             data["is_init"] = torch.zeros(*data.shape, 1, dtype=torch.bool)  # zeros as memory do the same
-            with (
-                acting(self._part.modules, is_trained=True),
-                set_exploration_type(ExplorationType.DETERMINISTIC),
-            ):
-                data = self.policy(data)
+            data = run_policy(self._part, data, explores=False, is_trained=True)
             value = data.get("state_value", torch.full_like(data["is_init"], torch.nan, dtype=torch.float32))
             outputs = {"action": data["action"], "value": self._in_raw_rewards(value)}
             return outputs | {key: data["next", key] for key in actor.memory_keys}

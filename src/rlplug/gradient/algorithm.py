@@ -2,26 +2,29 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlplug.agent import Agent
-from rlplug.errors import UserError
+from rlplug.contracts.agent import Agent
+from rlplug.contracts.buffer import ChecksResources, samples_sequences
+from rlplug.contracts.learner import Algorithm, Learner
 from rlplug.gradient.agent import PolicyAgent
 from rlplug.gradient.learner import GradientLearner
-from rlplug.gradient.modes import keep_targets_in_evaluation_mode
 from rlplug.gradient.normalizer import RewardScale
 from rlplug.gradient.objective import Objective
+from rlplug.gradient.recording.eligibility import says_so
+from rlplug.gradient.recording.function import Options
+from rlplug.gradient.torch_optimizer import make_torch_optimizer
+from rlplug.gradient.transforms.agent import TransformedAgent
+from rlplug.kit.modes import keep_targets_in_evaluation_mode
 from rlplug.kit.returns import advantages
-from rlplug.learner import Algorithm, Learner
-from rlplug.machine import usable_memory
-from rlplug.recording.eligibility import says_so
-from rlplug.recording.function import Options
-from rlplug.setup import Setup
+from rlplug.recipe.setup import Setup
+from rlplug.system.errors import UserError
+from rlplug.system.machine import usable_memory
 
 
 class GradientAlgorithm(nn.Module, Algorithm):
@@ -33,6 +36,9 @@ class GradientAlgorithm(nn.Module, Algorithm):
     changes_only_tensors: ClassVar[bool] = False
     """True, in this very class, promises that `learn` changes modules only by writing to their tensors, and
     leaves the batch's keys alone. It spares the learner a look at them before each update."""
+
+    replays: ClassVar[Literal["transitions", "sequences"] | None] = None
+    """What it needs from its buffer. With None, any buffer is accepted."""
 
     policy: Any
     """A TensorDict module that writes "action" and, for `Agent.value`, "state_value". It explores when
@@ -83,6 +89,7 @@ class GradientAlgorithm(nn.Module, Algorithm):
         # The promise can hold only for a network that the algorithm's author knows.
         packages = {it.entry.package for it in (self.setup.recipe.algorithm, self.setup.recipe.network) if it}
         is_quiet = says_so(type(self), "changes_only_tensors") and len(packages) == 1
+        is_quiet &= self.settings.has_built_in_optimizer or not self.settings.named_code()
         return Options(compilers, self, not is_quiet, say)
 
     @classmethod
@@ -103,11 +110,16 @@ class GradientAlgorithm(nn.Module, Algorithm):
     @classmethod
     def make_agent(cls, setup: Setup) -> Agent:
         algorithm = cls._build(setup)
-        algorithm.objectives()  # raises now for a bad schedule, and not after the run has begun
+        # A bad schedule or optimiser is refused now, and not after the run has begun.
+        for objective in algorithm.objectives():
+            if setup.environment is not None and not objective.settings.has_built_in_optimizer:
+                make_torch_optimizer(objective)
         # An agent takes too few steps to repay compiling.
         mode = "off" if setup.recipe.run.compile == "off" else "trace"
         options = algorithm.recording_options(mode, say=lambda line: None)  # the learner has said it
-        return PolicyAgent(algorithm.policy, setup.spaces, setup.recipe.evaluation.deterministic, options)
+        agent = PolicyAgent(algorithm.policy, setup.spaces, setup.recipe.evaluation.deterministic, options)
+        transforms = setup.recipe.env.settings.transforms
+        return TransformedAgent(agent, transforms) if transforms else agent
 
     @classmethod
     def check_resources(cls, setup: Setup) -> int | None:
@@ -123,9 +135,17 @@ class GradientAlgorithm(nn.Module, Algorithm):
                 "machine has. Lower it, or env.num_envs.",
                 "algorithm.segment_steps",
             )
-        if (buffer := setup.recipe.buffer) is not None and hasattr(buffer.load(), "check_resources"):
-            return steps * each + (buffer.load().check_resources(buffer.settings, setup) or 0)
-        return steps * each
+        if (buffer := recipe.buffer) is None:
+            return steps * each
+        kind = buffer.load()
+        if cls.replays and samples_sequences(kind) not in (None, cls.replays == "sequences"):
+            advice = ' Use "sequence".' * (cls.replays == "sequences")
+            raise UserError(
+                f"{recipe.algorithm.name} replays {cls.replays}, which {buffer.name} cannot give.{advice}",
+                "buffer.name",
+            )
+        needed = kind.check_resources(buffer.settings, setup) if isinstance(kind, ChecksResources) else 0
+        return steps * each + (needed or 0)
 
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:

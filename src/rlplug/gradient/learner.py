@@ -1,5 +1,6 @@
 """Collects a segment, lets the algorithm learn from it, and repeats."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import cache, cached_property
@@ -8,22 +9,39 @@ from typing import TYPE_CHECKING, Any
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlplug.console import notice
-from rlplug.gradient.collector import VectorCollector
-from rlplug.gradient.learned import Learned
-from rlplug.gradient.network import Trunk
+from rlplug.contracts.buffer import CountsSteps, MayBeLeftOut
+from rlplug.contracts.collector import Collector
+from rlplug.contracts.learner import Learner, Served
+from rlplug.contracts.model import Model
+from rlplug.contracts.report import Report
+from rlplug.gradient.actor import collector_task
+from rlplug.gradient.learned_state import LearnedState
+from rlplug.gradient.model import UpdatedModel
 from rlplug.gradient.normalizer import Normalizer
-from rlplug.gradient.schedule import Schedule
+from rlplug.gradient.recording.function import Part
+from rlplug.gradient.stock_buffer import (
+    buffer_state,
+    load_buffer_state,
+    make_buffer,
+)
+from rlplug.gradient.transforms.learner import LearnerTransforms
+from rlplug.gradient.trunk import Trunk
 from rlplug.gradient.update import Update
 from rlplug.gradient.weights import FlatWeights
-from rlplug.learner import Learner, Report, Served
-from rlplug.machine import seed_globally
-from rlplug.recording.function import Part
+from rlplug.kit.schedule import Schedule
+from rlplug.system.console import notice
+from rlplug.system.errors import TrainingError
+from rlplug.system.randomness import seed_globally
 
 if TYPE_CHECKING:
     from rlplug.gradient.algorithm import GradientAlgorithm
 
 INSPECTION_PERIOD = 1000
+CHECKED = {
+    ("next", "reward"): "a reward",
+    "observation": "an observation",
+    ("next", "observation"): "an observation",
+}
 
 
 class GradientLearner(Learner):
@@ -48,42 +66,44 @@ class GradientLearner(Learner):
         """The steps that this learner has collected."""
         self.stored_since = 0
         """The run's step count when the buffer was last empty, from which a warm-up counts."""
-        self._learned = Learned(algorithm, flat, self.updates)
+        self._learned = LearnedState(algorithm, flat, self.updates)
         self._find_modules()
         self._may_have_changed = False
         self._report = Report()
+        self._numbers: tuple[Any, list[tuple[Any, Any]]] = None, []
         groups = setup.recipe.env.settings.groups or 1
         with ExitStack() as opened:
             self.envs = [opened.enter_context(closing(setup.make_env(groups))) for _ in range(groups)]
+            self._transforms = LearnerTransforms(setup, self.envs)
+            self.envs = self._transforms.envs
             self._opened = opened.pop_all()
 
     @cached_property
     def buffer(self) -> Any:
         """The TorchRL `ReplayBuffer` that the recipe names."""
-        choice = self.setup.recipe.buffer
-        assert choice is not None, "the algorithm's record needs `buffer` among its defaults"
-        buffer = choice.load()(choice.settings, self.setup)
-        if hasattr(buffer, "begin_at"):
+        buffer = make_buffer(self.setup, has_sequences=self.algorithm.replays == "sequences")
+        if isinstance(buffer, CountsSteps):
             buffer.begin_at(self.stored_since)
         return buffer
 
     @cached_property
-    def collector(self) -> VectorCollector:
+    def collector(self) -> Collector:
         """Built on first use, since its graphs must see the tensors that `share` leaves."""
-        algorithm = self.algorithm
+        algorithm, device, choice = self.algorithm, self.setup.team.device, self.setup.recipe.collector
+        assert choice is not None, "the algorithm's settings must derive from `GradientSettings`"
         trunks = [module for module in algorithm.policy.modules() if isinstance(module, Trunk)]
-        return VectorCollector(
-            self.envs,
-            algorithm.policy,
-            algorithm.settings.segment_steps,
-            seed=self.setup.seed("environments"),
-            keys=[*algorithm.keys, *(key for trunk in trunks for key in trunk.kept_keys)],
-            next_keys=algorithm.next_keys,
-            options=self._options,
-            device=self.setup.team.device,
-            # A buffer keeps its books in main memory, and reading them back would wait for the device.
-            batch_device="cpu" if self.setup.recipe.buffer else self.setup.team.device,
-        )
+        keys = [*algorithm.keys, *(key for trunk in trunks for key in trunk.kept_keys)]
+        # A buffer keeps its books in main memory, and reading them back would wait for the device.
+        places = device, "cpu" if self.setup.recipe.buffer else device
+        steps = algorithm.settings.segment_steps
+        task = collector_task(self.envs, self.policy_part, steps, keys, algorithm.next_keys, *places)
+        collector: Collector = choice.load()(choice.settings, task)
+        collector.restart(self.setup.seed("environments"))
+        return collector
+
+    @cached_property
+    def policy_part(self) -> Part:
+        return Part("policy", [self.algorithm.policy], self._options)
 
     def advance(self, now: int, steps: int) -> int:
         team, collector = self.setup.team, self.collector
@@ -96,7 +116,8 @@ class GradientLearner(Learner):
                 schedule.move_to(now + taken * in_lockstep)
             if not team.all_agree(collector.fill(team.is_stopping)):
                 break
-            batch = collector.collect().copy() if self._options.is_watched else collector.collect()
+            self._require_finite(batch := collector.collect())
+            batch = batch.copy() if self._options.is_watched else batch
             taken += collector.frames_per_batch
             self.own_steps += collector.frames_per_batch
             self.steps = now + taken * in_lockstep
@@ -119,6 +140,17 @@ class GradientLearner(Learner):
                 mirror.push()
         return taken
 
+    def _require_finite(self, batch: TensorDictBase) -> None:
+        if batch is not self._numbers[0]:  # one that is refilled in place need not be searched again
+            keys = [key for key in CHECKED if key in batch.keys(True)]
+            found = [(key, batch[key].numpy() if batch[key].is_cpu else batch[key]) for key in keys]
+            self._numbers = batch if batch.is_locked else None, found
+        for key, numbers in self._numbers[1]:
+            if not math.isfinite(numbers.sum()) and not math.isfinite(abs(numbers).max()):
+                raise TrainingError(
+                    f"The environment gave {CHECKED[key]} that is NaN, infinite or beyond float32."
+                )
+
     def _look(self) -> None:
         """Takes in whatever code has done to the modules."""
         for update in self.updates if self._may_have_changed else ():
@@ -126,8 +158,8 @@ class GradientLearner(Learner):
         self.flat.look()
         if self._layouts != self.flat.layouts:
             self._find_modules()
-            self.collector.part.start_anew()
-        self.collector.part.look()
+            self.policy_part.start_anew()
+        self.policy_part.look()
         self._may_have_changed = False
 
     def _find_modules(self) -> None:
@@ -151,8 +183,16 @@ class GradientLearner(Learner):
                 table[name].data.copy_(buffer)
         return results
 
+    def model_for_callbacks(self) -> Model:
+        return UpdatedModel(self.algorithm, self.updates, self._look_before_next_use)
+
+    def _look_before_next_use(self) -> None:
+        self._may_have_changed = True
+        for mirror in self._learned.mirrors:
+            mirror.push()
+
     def restart_episodes(self) -> None:
-        self.collector.set_seed(self.setup.seed(f"episodes after {self.own_steps}"))
+        self.collector.restart(self.setup.seed(f"episodes after {self.own_steps}"))
 
     def log(self, name: str, value: float) -> None:
         """Adds a value to a column of the metrics, where each row holds the mean since the last."""
@@ -169,20 +209,21 @@ class GradientLearner(Learner):
 
     def agent_state(self) -> dict[str, Any]:
         self._learned.refresh()
-        return self._learned.marked(self.algorithm.policy.state_dict())
+        return self._learned.marked(self.algorithm.policy.state_dict()) | self._transforms.agent_state()
 
     def load_agent_state(self, state: dict[str, Any]) -> None:
-        self._learned.start_from(state)
+        self._learned.start_from(self._transforms.start_from(state))
         self._may_have_changed = True
 
     def state_dict(self) -> dict[str, Any]:
         rewards = self.algorithm.reward_scale
         choice, has_buffer = self.setup.recipe.buffer, "buffer" in vars(self)
-        is_saved = getattr(choice and choice.settings, "saved", True)
+        is_saved = choice is None or not isinstance(choice.settings, MayBeLeftOut) or choice.settings.saved
         return self._learned.state_dict() | {
             "collector": self.collector.state_dict(),
+            **self._transforms.agent_state(),
             "parts": [part.state_dict() for part in self.parts],
-            "buffer": self.buffer.state_dict() if has_buffer and is_saved else None,
+            "buffer": buffer_state(self.buffer) if has_buffer and is_saved else None,
             "lost_buffer": has_buffer and not is_saved,
             "reward_sums": None if rewards is None else rewards.sums.tolist(),
             "steps": self.steps,
@@ -197,26 +238,27 @@ class GradientLearner(Learner):
         self._look()
         for part, saved in zip(self.parts, state.get("parts", ()), strict=False):
             part.load_state_dict(saved)
-        losses = []
+        lost = []
         if state["buffer"] is not None:
-            self.buffer.load_state_dict(state["buffer"])
+            load_buffer_state(self.buffer, state["buffer"])
         elif state["lost_buffer"]:
             self.stored_since = self.steps
-            losses.append("The buffer was not saved, so learning waits until a new one has warmed up.")
+            lost.append("The buffer was not saved, so learning waits until a new one has warmed up.")
         if self.algorithm.reward_scale is not None:
             self.algorithm.reward_scale.sums[:] = state["reward_sums"]
         if not self.collector.load_state_dict(state["collector"]):
             self.restart_episodes()
-            losses.append(
+            lost.append(
                 "The episodes under way start anew: the simulator's state cannot be saved, is damaged, "
                 "or is in someone else's run and needs --trust."
             )
-        return losses
+        return lost
 
     def adopt(self, state: dict[str, Any], now: int) -> None:
         own = {key: it for key, it in self.algorithm.state_dict().items() if key.endswith("_extra_state")}
         self._learned.load_state_dict(state | {"algorithm": state["algorithm"] | own})
         self.own_steps, self.stored_since, self._may_have_changed = state["own_steps"], now, True
+        self._transforms.start_from(state)
         self.restart_episodes()
         seed_globally(self.setup.seed(f"learning after {now}"))
 
@@ -228,7 +270,7 @@ class GradientLearner(Learner):
 
     @property
     def parts(self) -> list[Part]:
-        return [self.collector.part, *(update.part for update in self.updates)]
+        return [self.policy_part, *(update.part for update in self.updates)]
 
     def close(self) -> None:
         self._opened.close()

@@ -7,8 +7,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlplug.learner import Team
-from rlplug.spaces import Field
+from rlplug.contracts.learner import Team
+from rlplug.contracts.spaces import Field
 
 SPIKE = 30
 REWARD_SPIKE = 1000  # wider, since a goal may well pay a hundred times what the way to it does

@@ -6,8 +6,8 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlplug.gradient.schedule import Schedule, horizon
-from rlplug.setup import Setup
+from rlplug.kit.schedule import Schedule, horizon
+from rlplug.recipe.setup import Setup
 
 
 class Objective(nn.Module):

@@ -1,22 +1,9 @@
 """Update rules on flat tensors, in place and without Python state, so that they trace and can be shared."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
-from rlplug.settings import OptimizerSettings
-
-
-class OptimizerState(NamedTuple):
-    """What an update changes. Asynchronous workers share all of it."""
-
-    weights: Tensor
-    mean: Tensor
-    """The running average of the gradient."""
-    square: Tensor
-    """The running average of its square."""
-    filled: Tensor
-    """For Adam, the weight that gradients have so far in the two averages: 1 - decay ** updates."""
+from rlplug.contracts.learner import OptimizerState
+from rlplug.contracts.settings import OptimizerSettings
 
 
 def adam(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: OptimizerSettings) -> None:
@@ -75,4 +62,4 @@ RULES = {
 
 
 def optimizer_step(state: OptimizerState, gradient: Tensor, lr: Tensor, settings: OptimizerSettings) -> None:
-    RULES[settings.optimizer](state, gradient, lr, settings)
+    RULES[str(settings.optimizer)](state, gradient, lr, settings)

@@ -9,16 +9,20 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlplug.errors import TrainingError
+from rlplug.contracts.compiler import Function
+from rlplug.contracts.learner import OptimizerState, Team
+from rlplug.contracts.model import Model
+from rlplug.contracts.report import Report
+from rlplug.gradient.model import UpdatedModel
 from rlplug.gradient.objective import Objective
-from rlplug.gradient.optimizers import OptimizerState, optimizer_step
+from rlplug.gradient.optimizers import optimizer_step
+from rlplug.gradient.recording.function import Options, Part
+from rlplug.gradient.torch_optimizer import TorchOptimizer
 from rlplug.gradient.transfers import Staging
 from rlplug.gradient.weights import FlatWeights, flatten
-from rlplug.learner import Report, Team
+from rlplug.plugins.registry import installed
 from rlplug.recipe.tables import CompileMode
-from rlplug.recording.function import Options, Part
-from rlplug.recording.graph import Function
-from rlplug.registry import installed
+from rlplug.system.errors import TrainingError, UserError
 
 
 @dataclass
@@ -65,12 +69,20 @@ class Update:
         """Takes the gradient, the learning rate and the loss, in place of the optimiser."""
         self.is_watching = options.is_watched
         """Whether to look, before each step, for what has been done to the modules."""
+        self.torch_optimizer = (
+            None if objective.settings.has_built_in_optimizer else TorchOptimizer(objective)
+        )
+        self.before_step: Callable[[Tensor], None] | None = None
+        """Sees the averaged gradient before it is clipped, and may change it."""
+        self.last_gradient: Tensor | None = None
         self._graphs: dict[Any, _Graph] = {}
         self._earlier = Report()
         self._pattern, self._layouts = self.flat.pattern(), self.flat.layouts
 
     @property
     def state(self) -> OptimizerState:
+        if self.torch_optimizer:
+            raise UserError("this algorithm or runner works only with a built-in rule", "algorithm.optimizer")
         return self.flat.states[self._index]
 
     @property
@@ -87,17 +99,64 @@ class Update:
         if graph.staging is not None:
             inputs = graph.staging.fill(inputs)
         gradient, scalars, *others = graph.function(inputs)
-        self._descend(graph, gradient, scalars)
+        results = {key: result.clone() for key, result in zip(graph.others, others, strict=True)}
+        if self.team.average:
+            self.team.average(gradient)  # a recorded gradient never passes DDP's own reducer
+        self.last_gradient = gradient
+        if self.before_step is not None:
+            self.before_step(gradient)
+        if self.torch_optimizer is None:
+            self._descend(graph, gradient, scalars)
+        else:
+            self._step_plainly(self.torch_optimizer, graph, inputs, gradient, scalars)
         if self.is_watching:
             self.flat.mark()
         graph.count += 1
-        return {key: result.clone() for key, result in zip(graph.others, others, strict=True)}
+        return results
+
+    def model_for_callbacks(self) -> Model:
+        """What `Learner.model_for_callbacks` gives, for a learner with this one update."""
+        return UpdatedModel(self.loss, [self], self.look)
+
+    def show_gradient(self, gradient: Tensor) -> list[Tensor]:
+        """Gives each parameter its span of a flat gradient as `grad`."""
+        moved, views = self.objective.moved, []
+        for parameter, span in zip(moved, gradient.split([it.numel() for it in moved]), strict=True):
+            views.append(span.as_strided(parameter.shape, parameter.stride()))
+            parameter.grad = views[-1] if parameter.requires_grad else None
+        return views
+
+    def hold_rate(self, lr: float) -> None:
+        """Takes a learning rate that a callback has set, until the schedule next moves."""
+        plain = self.torch_optimizer
+        self.objective.lr.value.fill_(lr / plain.shares[0] if plain else lr)
+        if plain:
+            plain.lr = float(self.objective.lr.value)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimiser's state, with the weights of a built-in rule."""
+        own = self.torch_optimizer.state_dict() if self.torch_optimizer else self.state._asdict()
+        return own | {"rates": (self.objective.settings.lr, float(self.objective.lr.value))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """After the modules' own state."""
+        self.look()
+        if self.torch_optimizer:
+            self.torch_optimizer.load_state_dict(state)
+        else:
+            self.flat.load_optimizer(self._index, state)
+        settings, (recipes_rate, held_rate) = self.objective.settings, state.get("rates", (None, None))
+        if recipes_rate == settings.lr and settings.lr_schedule == "constant":
+            self.objective.lr.value.fill_(held_rate)
 
     def look(self) -> None:
         self.flat.look()
         if self._layouts != self.flat.layouts:
             self._layouts, self.part.roots[0] = self.flat.layouts, self.objective.loss or self.loss
             self.part.start_anew()
+            self.last_gradient = None
+            if self.torch_optimizer:
+                self.torch_optimizer.follow_parameters(self.flat.renewed)
         self.part.look()
         if (pattern := self.flat.pattern()) != self._pattern:
             self._pattern = pattern
@@ -116,8 +175,6 @@ class Update:
         return report
 
     def _descend(self, graph: _Graph, gradient: Tensor, scalars: Tensor) -> None:
-        if self.team.average:
-            self.team.average(gradient)  # a recorded gradient never passes DDP's own reducer
         lr, state = self.objective.lr.value, self.flat.states[self._index]
         is_mirrored = self.flat.shared is not None and not gradient.is_cpu
         if is_mirrored:
@@ -129,13 +186,47 @@ class Update:
                 raise TrainingError(
                     "The algorithm freezes parameters, which parameter servers would still move."
                 )
-            values = dict(zip(graph.scalars, scalars.tolist(), strict=True))
-            loss = sum(values[key] for key in self._losses(values))
+            loss = float(self._total_loss(graph, scalars))
             return self.push(self._clip(gradient, scalars, graph.totals), float(lr), loss)
         if graph.state is not state or graph.step is None:
             graph.step = self._make_step(graph, is_mirrored)
         graph.step([gradient, scalars, graph.totals, lr, *graph.stepped])
         return self.flat.refresh() if is_mirrored else None
+
+    def _step_plainly(
+        self,
+        optimizer: TorchOptimizer,
+        graph: _Graph,
+        inputs: list[Tensor],
+        gradient: Tensor,
+        scalars: Tensor,
+    ) -> None:
+        if graph.totals is None:
+            graph.totals = scalars.new_zeros(len(scalars) + 1)
+        totals, losses = graph.totals, [self._total_loss(graph, scalars)]
+        self.show_gradient(self._clip(gradient, scalars, totals).clone())
+
+        def closure() -> Tensor:
+            if not losses:  # as L-BFGS asks for, after it has moved the weights
+                gradient, scalars, *_ = graph.function(inputs)
+                if self.team.average:
+                    self.team.average(gradient)
+                self.show_gradient(self._clip(gradient, scalars, totals.clone()).clone())
+                losses.append(self._total_loss(graph, scalars))
+            if self.team.average:
+                self.team.average(losses[0])
+            return losses.pop()
+
+        self.flat.mark()
+        optimizer.step(closure)
+        for parameter in self.objective.moved:
+            parameter.grad = None
+        self.flat.look()  # some optimisers assign to `data`
+        self.flat.refresh()
+
+    def _total_loss(self, graph: _Graph, scalars: Tensor) -> Tensor:
+        values = dict(zip(graph.scalars, scalars, strict=True))
+        return torch.stack([values[key] for key in self._losses(values)]).sum()
 
     def _losses(self, keys: Iterable[str]) -> Sequence[str]:
         return self.objective.losses or [key for key in keys if key.startswith("loss")]

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
-from rlplug.errors import TrainingError, UserError
-from rlplug.gradient.modes import functional_networks
+from rlplug.contracts.learner import OptimizerState
 from rlplug.gradient.objective import Objective
-from rlplug.gradient.optimizers import OptimizerState
-from rlplug.recording.eligibility import modules_in
-from rlplug.recording.snapshot import Snapshot
+from rlplug.gradient.recording.eligibility import modules_in
+from rlplug.gradient.recording.snapshot import Snapshot
+from rlplug.kit.modes import functional_networks
+from rlplug.system.errors import TrainingError, UserError
 
 RESIZED = "rlplug:resized"
 """A key in a module's saved state, if training has given any tensor another shape."""
@@ -37,6 +37,8 @@ class FlatWeights:
         """How often the parameters have been laid out."""
         self.states: list[OptimizerState] = []
         """For each objective. If its parameters are not one span, `weights` is empty."""
+        self.renewed: set[int] = set()
+        """The ids of the parameters that stand for new ones since the last layout."""
         self._first_shapes = _shapes(root)
         self._holders = _functional_holders(root)
         self._lay_out([{} for _ in self.objectives])
@@ -88,6 +90,11 @@ class FlatWeights:
         has_moved = self._snapshot.change() is not None or any(it.requires_grad for it in self._left_out)
         if has_moved:
             self._adopt()
+        self.publish_changes()
+        return has_moved
+
+    def publish_changes(self) -> None:
+        """Adds what has been written since `mark` to the shared weights."""
         is_apart = self.shared is not None or self.is_served
         if is_apart and not torch.equal(self.private, self._marked):
             if self.shared is None:
@@ -96,12 +103,10 @@ class FlatWeights:
                 )
             self.shared.add_((self.private - self._marked).to(self.shared.device))
             self.mark()
-        return has_moved
 
     def state_dict(self) -> dict[str, Any]:
         names = {id(it): name for name, it in self.root.named_parameters()}
         return {
-            "optimizers": [state._asdict() for state in self.states],
             "trained": [names[id(it)] for it in self.parameters if id(it) in names],
             "frozen": [name for name, it in self.root.named_parameters() if not it.requires_grad],
             "in_evaluation_mode": [name for name, it in self.root.named_modules() if not it.training],
@@ -118,12 +123,14 @@ class FlatWeights:
             parameters[name].requires_grad_(False)
         for name, module in modules.items() if "in_evaluation_mode" in state else ():
             module.training = name not in state["in_evaluation_mode"]
-        for index, (own, saved) in enumerate(zip(self.states, state["optimizers"], strict=True)):
-            if own.filled.shape != saved["filled"].shape:
-                self.count_steps_apart(index)
-            for name in ("mean", "square", "filled"):
-                getattr(self.states[index], name).copy_(saved[name])
         self.publish()
+
+    def load_optimizer(self, index: int, saved: dict[str, Any]) -> None:
+        if self.states[index].filled.shape != saved["filled"].shape:
+            self.count_steps_apart(index)
+        for name, tensor in self.states[index]._asdict().items():
+            if name != "weights":
+                tensor.copy_(saved[name])
 
     def count_steps_apart(self, index: int) -> None:
         """Once some parameters have had fewer steps than others, each needs its own bias correction."""
@@ -132,7 +139,7 @@ class FlatWeights:
             self.states[index] = state._replace(filled=state.filled[:, None].repeat(1, len(state.mean)))
 
     def _adopt(self) -> None:
-        renewed = _keep_functional_parameters(self._holders)
+        self.renewed = renewed = _keep_functional_parameters(self._holders)
         past = [
             {
                 id(parameter): (

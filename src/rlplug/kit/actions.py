@@ -5,8 +5,8 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from rlplug.errors import UserError
-from rlplug.spaces import Spaces
+from rlplug.contracts.spaces import Spaces
+from rlplug.system.errors import UserError
 
 MAX_JOINT_ACTIONS = 4096
 

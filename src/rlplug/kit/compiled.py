@@ -4,7 +4,7 @@ import numpy as np
 from numba import njit
 from numba.extending import register_jitable
 
-from rlplug.spaces import Array
+from rlplug.contracts.spaces import Array
 
 # Reference counts, and copying tuples of arrays at each call, would cost far more than the arithmetic.
 # Such code cannot allocate.

@@ -6,9 +6,9 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
 
-from rlplug.gradient.modes import is_trained_agent
-from rlplug.gradient.schedule import Schedule
 from rlplug.kit.layers import mask_scores
+from rlplug.kit.modes import is_trained_agent
+from rlplug.kit.schedule import Schedule
 
 
 def sometimes_random(

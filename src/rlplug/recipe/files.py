@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlplug.errors import UserError, suggest
-from rlplug.registry import Registry, installed
+from rlplug.plugins.registry import Registry, installed
+from rlplug.system.errors import UserError, suggest
 
 MAX_BYTES = 1_000_000
 MAX_EXTENDS = 20

@@ -7,9 +7,9 @@ from typing import Any
 import tomli_w
 from pydantic_core import to_jsonable_python
 
-from rlplug.metrics_file import FIRST_COLUMNS
+from rlplug.contracts.report import FIRST_COLUMNS
+from rlplug.plugins.registry import Entry, Registry
 from rlplug.recipe.tables import EvaluationSettings, RunSettings, TrainerSettings
-from rlplug.registry import Entry, Registry
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,12 @@ class Choice:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One field for each table. An algorithm that needs no network or no buffer has None there."""
+    """One field for each table. An algorithm that needs no network, collector or buffer has None there."""
 
     algorithm: Choice
     env: Choice
     network: Choice | None
+    collector: Choice | None
     buffer: Choice | None
     runner: Choice
     evaluation: EvaluationSettings
@@ -71,7 +72,8 @@ class Recipe:
         env = self.env.settings.model_copy(update={"id": ""} if has_env_function else {})
         others = (choice.settings for choice in self.choices() if choice is not self.env)
         tables = [env, env.model_copy(update=changed), *others, self.trainer]
-        return list(dict.fromkeys(name for table in tables for name in table.named_code()))
+        names = [name for table in tables for name in table.named_code()]
+        return list(dict.fromkeys([*names, *env.named_transforms()]))
 
     def tables(self) -> dict[str, dict[str, Any]]:
         """Every setting as plain data, from which the same recipe can be read."""

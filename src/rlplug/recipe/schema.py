@@ -2,14 +2,15 @@
 
 from typing import Any
 
+from rlplug.contracts.settings import Settings
+from rlplug.plugins.registry import Registry
 from rlplug.recipe.tables import HOST_TABLES
-from rlplug.registry import Registry
-from rlplug.settings import Settings
 
 KINDS = {
     "algorithm": "algorithm",
     "env": "environment",
     "network": "network",
+    "collector": "collector",
     "buffer": "buffer",
     "runner": "runner",
 }

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from rlplug.settings import Settings
+from rlplug.contracts.settings import Named, Settings
+from rlplug.system.named import as_table
 
-Extra = str | dict[str, Any]
 CompileMode = Literal["off", "trace", "native"]
 
 
@@ -76,29 +76,19 @@ class TrainerSettings(Settings):
     """With "auto", "ddp" when there are several ranks."""
     precision: Literal["32-true", "bf16-mixed"] = "32-true"
     """With "bf16-mixed" the network trains in bfloat16; its weights, heads and losses stay float32."""
-    callbacks: Extra | list[Extra] | None = None
+    callbacks: Named | list[Named] | None = None
     """Lightning callbacks: each a name in `lightning.pytorch.callbacks`, a "my_module:MyCallback", or a
     table with such a `name` and the arguments."""
-    logger: Extra | list[Extra] | None = None
+    logger: Named | list[Named] | None = None
     """Lightning loggers in the same form, beside metrics.csv and TensorBoard."""
 
     def extras(self, key: str) -> list[dict[str, Any]]:
-        given = getattr(self, key) or []
-        listed = given if isinstance(given, list) else [given]
-        return [{"name": it} if isinstance(it, str) else dict(it) for it in listed]
+        given = {"callbacks": self.callbacks, "logger": self.logger}[key] or []
+        return [as_table(it) for it in (given if isinstance(given, list) else [given])]
 
     def named_code(self) -> list[str]:
         """Lightning's own count too, since they write files and send data where their arguments say."""
         return [str(table) for key in ("callbacks", "logger") for table in self.extras(key)]
-
-    @model_validator(mode="after")
-    def _extras_are_named(self) -> Self:
-        for key in ("callbacks", "logger"):
-            if not all(isinstance(table.get("name"), str) for table in self.extras(key)):
-                raise ValueError(
-                    f'each table in {key} needs a name, as in {{ name = "EarlyStopping", patience = 3 }}'
-                )
-        return self
 
     @property
     def ranks_per_node(self) -> int:

@@ -9,17 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from rlplug.errors import UserError, suggest
-from rlplug.launchers import require_layout
-from rlplug.machine import usable_memory
+from rlplug.contracts.settings import GradientSettings, Settings
+from rlplug.plugins.registry import Entry, PluginSource, installed
 from rlplug.recipe.files import Draft, locate, merged
 from rlplug.recipe.model import TABLE_NAMES, Choice, Recipe
 from rlplug.recipe.tables import HOST_TABLES
-from rlplug.registry import Entry, PluginSource, installed
-from rlplug.settings import Settings
+from rlplug.system.errors import UserError, suggest
+from rlplug.system.launchers import (
+    launched_layout,
+    require_layout,
+)
+from rlplug.system.machine import usable_memory
 
 if TYPE_CHECKING:
-    from rlplug.spaces import Spaces
+    from rlplug.contracts.environment import EnvironmentSource
+    from rlplug.contracts.spaces import Spaces
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -85,16 +89,19 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
     env = _environment(draft)
     needs: Any = algorithm.plugin
     offers: Any = env.plugin
-    defaults = merged(offers.defaults, needs.defaults)
+    uses = needs.defaults
+    if issubclass(needs.settings, GradientSettings):
+        uses = merged({"collector": {"name": "vector"}}, uses)
+    defaults = merged(offers.defaults, uses)
 
     def choice(table: str, entry: Entry) -> Choice:
         given = {key: value for key, value in draft.tables.get(table, {}).items() if key != "name"}
         return Choice(entry, _settings(draft, table, entry.plugin.settings, given, defaults))
 
     tables: dict[str, Any] = {"algorithm": choice("algorithm", algorithm), "env": choice("env", env)}
-    for table in ("network", "buffer", "runner"):
+    for table in ("network", "collector", "buffer", "runner"):
         tables[table] = None
-        if table not in needs.defaults and table != "runner":
+        if table not in uses and table != "runner":
             if draft.tables.get(table):
                 raise UserError(f"{draft.origin(table)}: [{table}]: {needs.name} uses no {table}")
         elif table != "network" or "name" in merged(defaults, draft.tables)[table]:
@@ -165,10 +172,17 @@ def evaluation_env_settings(recipe: Recipe, draft: Draft) -> Any:
     changes = {key.lower(): value for key, value in recipe.evaluation.env.items()}
     given = merged(recipe.env.settings.model_dump() | {"num_envs": copies}, changes)
     settings = _settings(draft, "evaluation.env", recipe.env.entry.plugin.settings, given, {})
+    if "transforms" in changes and settings.transforms != recipe.env.settings.transforms:
+        with blame(draft, "evaluation.env.transforms"):
+            raise UserError("are part of the agent, and cannot differ from those that it was trained with")
     if "num_envs" in changes:
         with blame(draft, "evaluation.env.num_envs"):
             _require_room(settings, 1)
     return settings
+
+
+def make_source(draft: Draft, recipe: Recipe, settings: Any) -> "EnvironmentSource":
+    return recipe.env.load()(settings, *filter(None, [draft.env_function]))
 
 
 def _named(draft: Draft, table: str, defaults: Mapping[str, Any]) -> Entry:
@@ -227,3 +241,9 @@ def _explain(problem: Any, model: type[Settings]) -> str:
     if problem["type"] == "too_long":
         return f"can have at most {problem['ctx']['max_length']} entries"
     return f"{expected}, not {reprlib.repr(problem['input'])}"
+
+
+def adopt_layout(draft: Draft) -> None:
+    for key, value in launched_layout().items():
+        if key not in draft.tables.get("trainer", {}):
+            draft.override(f"trainer.{key}", value, "the launcher")

@@ -5,6 +5,7 @@ Each takes the name of an installed plugin or its record, dotted `overrides`, an
 
 from rlplug.testing.algorithms import check_algorithm
 from rlplug.testing.buffers import check_buffer
+from rlplug.testing.collectors import check_collector
 from rlplug.testing.environments import check_environment
 from rlplug.testing.networks import check_network
 from rlplug.testing.runners import check_runner
@@ -14,6 +15,7 @@ __all__ = [
     "NonConforming",
     "check_algorithm",
     "check_buffer",
+    "check_collector",
     "check_environment",
     "check_network",
     "check_runner",

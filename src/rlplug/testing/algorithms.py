@@ -7,16 +7,16 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from rlplug.evaluation import Evaluator
+from rlplug.contracts.learner import Learner, Team
+from rlplug.contracts.settings import OptimizerSettings
 from rlplug.gradient.learner import GradientLearner
-from rlplug.job import Job, prepare
-from rlplug.learner import Learner, Team
-from rlplug.plugin import Plugin
-from rlplug.recording.function import checking_often
-from rlplug.registry import PluginSource
-from rlplug.settings import OptimizerSettings
+from rlplug.gradient.recording.function import checking_often
+from rlplug.plugins.records import Plugin
+from rlplug.plugins.registry import PluginSource
 from rlplug.testing.probes import GAMMA, Probes, diagnose
 from rlplug.testing.trial import Overrides, Trial, are_equal, checkpoint_of, undisturbed
+from rlplug.training.evaluation import Evaluator
+from rlplug.training.job import Job, prepare
 
 FIRST_LOOK, MOST_STEPS = 500, 50_000
 UPDATES = 12

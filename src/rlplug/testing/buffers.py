@@ -1,6 +1,7 @@
 """Does a buffer give back what a plain list would?"""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,13 @@ import torch
 from gymnasium import spaces as gym
 from tensordict import TensorDict
 
-from rlplug.plugin import Plugin
+from rlplug.contracts.buffer import samples_sequences
+from rlplug.contracts.spaces import Spaces
+from rlplug.gradient.stock_buffer import buffer_state, load_buffer_state, make_buffer
+from rlplug.plugins.records import Plugin
+from rlplug.plugins.registry import PluginSource
+from rlplug.recipe.setup import Setup
 from rlplug.recipe.validation import validate
-from rlplug.registry import PluginSource
-from rlplug.setup import Setup
-from rlplug.spaces import Spaces
 from rlplug.testing.trial import Overrides, Trial, are_equal, checkpoint_of, undisturbed
 
 ENVS, SEGMENT, SEGMENTS, CAPACITY, GAMMA, LAST = 2, 4, 12, 21, 0.5, 100
@@ -32,10 +35,9 @@ def check_buffer(
     sizes |= {"buffer.capacity": CAPACITY} if is_bounded else {}
     history = _history()
     with undisturbed():
-        for n_step in (1,) if getattr(trial.plugin.load(), "samples_sequences", False) else (1, 3):
+        for n_step in (1,) if samples_sequences(trial.plugin.load()) else (1, 3):
             setup = Setup(validate(trial.draft({}, names | sizes | {"algorithm.n_step": n_step})), SPACES)
-            assert setup.recipe.buffer is not None
-            buffer, restored = (trial.plugin.load()(setup.recipe.buffer.settings, setup) for _ in range(2))
+            buffer, restored = (make_buffer(setup, has_sequences=False) for _ in range(2))
             torch.manual_seed(0)
             segment = history[:, :SEGMENT].clone().lock_()
             for end in range(SEGMENT, SEGMENT * SEGMENTS, SEGMENT):
@@ -45,15 +47,23 @@ def check_buffer(
                 if sample.ndim == 1:
                     buffer.update_priority(sample["index"], torch.rand(32) + 0.5)
             numbers = buffer.sample(500)["observation"]
-            trial.require(numbers.max() >= ENVS * (end - 1), "never samples its newest steps.")
+            trial.require(numbers.max() >= ENVS * (end - n_step), "never samples its newest steps.")
             trial.require(
                 not is_bounded or len(numbers.unique()) <= CAPACITY, "keeps more than its capacity."
             )
-            with checkpoint_of(trial, buffer) as load:
+            with checkpoint_of(trial, _Holder(buffer)) as load:
                 expected = _go_on(buffer, history[:, end:])
-                load(restored)
+                load(_Holder(restored))
                 is_same = len(restored) > 0 and are_equal(_go_on(restored, history[:, end:]), expected)
             trial.require(is_same, "samples differently once its state has been saved and loaded.")
+
+
+class _Holder:
+    """Saves a buffer as its learner would."""
+
+    def __init__(self, buffer: Any) -> None:
+        self.state_dict = partial(buffer_state, buffer)
+        self.load_state_dict = partial(load_buffer_state, buffer)
 
 
 def _history() -> Any:

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from rlplug import testing
-from rlplug.errors import TrainingError, UserError, suggest
-from rlplug.registry import installed
+from rlplug.plugins.registry import installed
+from rlplug.system.errors import TrainingError, UserError, suggest
 
 
 def check_by_name(name: str, overrides: dict[str, Any], files: list[Path]) -> None:

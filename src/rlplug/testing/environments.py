@@ -8,14 +8,13 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from rlplug.environment import VectorEnv
-from rlplug.job import make_source
-from rlplug.machine import seed_globally
-from rlplug.plugin import Plugin
-from rlplug.recipe.validation import blame, validate
-from rlplug.registry import PluginSource
-from rlplug.spaces import Array, Arrays
-from rlplug.step import Step
+from rlplug.contracts.environment import VectorEnv
+from rlplug.contracts.spaces import Array, Arrays
+from rlplug.contracts.step import Step
+from rlplug.plugins.records import Plugin
+from rlplug.plugins.registry import PluginSource
+from rlplug.recipe.validation import blame, make_source, validate
+from rlplug.system.randomness import seed_globally
 from rlplug.testing.trial import Overrides, Trial, undisturbed
 
 STEPS = 250
@@ -33,7 +32,7 @@ def check_environment(
     recipe = validate(draft)
     trial.subject = recipe.env.settings.id
     with undisturbed(), blame(draft, "env.id"):
-        source, plays = make_source(recipe, draft, recipe.env.settings), []
+        source, plays = make_source(draft, recipe, recipe.env.settings), []
         for fault in source.faults():
             trial.require(False, fault)
         count = 1 if recipe.env.settings.single_instance else 2
@@ -58,7 +57,7 @@ def _play(trial: Trial, env: VectorEnv) -> list[Arrays]:
         _check_step(trial, env, step)
         seen.append(deepcopy(step.observation | {"reward": step.reward, "terminated": step.terminated}))
         lengths += 1
-        ended, episodes = sorted(step.final), env.take_episodes()
+        ended, episodes = np.flatnonzero(step.terminated | step.truncated).tolist(), env.take_episodes()
         trial.require(
             sorted((it.env_index, it.length) for it in episodes)
             == [(index, lengths[index]) for index in ended],
@@ -86,12 +85,15 @@ def _check_step(trial: Trial, env: VectorEnv, step: Step) -> None:
             shape == (env.num_envs,), f"should give {name} as an array [environments], not of shape {shape}."
         )
     trial.require(np.isfinite(step.reward).all(), "gives a reward that is not finite.")
+    if step.final.keys() == step.observation.keys():
+        return _check_arrays(trial, env, step.ends()[1], (int((step.terminated | step.truncated).sum()),))
     trial.require(
         set(step.final) == set((step.terminated | step.truncated).nonzero()[0]),
         "should give in `final` the last observation of exactly those episodes that have ended.",
     )
     for final in step.final.values():
         _check_arrays(trial, env, final, ())
+    return None
 
 
 def _check_arrays(trial: Trial, env: VectorEnv, arrays: Arrays, rows: tuple[int, ...]) -> None:

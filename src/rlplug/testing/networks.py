@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from gymnasium import spaces as gym
 
-from rlplug.errors import UserError
-from rlplug.plugin import Plugin
+from rlplug.contracts.spaces import Spaces
+from rlplug.gradient.recording.eligibility import first_undeclared
+from rlplug.gradient.recording.function import Options, Part, checking_often
+from rlplug.plugins.records import Plugin
+from rlplug.plugins.registry import PluginSource, installed
 from rlplug.recipe.validation import validate
-from rlplug.recording.eligibility import first_undeclared
-from rlplug.recording.function import Options, Part, checking_often
-from rlplug.registry import PluginSource, installed
-from rlplug.spaces import Spaces
+from rlplug.system.errors import UserError
 from rlplug.testing.trial import Overrides, Trial, undisturbed
 
 VECTOR, IMAGE = gym.Box(-1, 1, (5,)), gym.Box(0, 255, (44, 48, 3), np.uint8)

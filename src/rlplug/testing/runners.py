@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from rlplug.learner import Episode, Learner, Report, Served, Team
-from rlplug.plugin import Plugin
+from rlplug.contracts.learner import Learner, Served, Team
+from rlplug.contracts.report import Episode, Report
+from rlplug.plugins.records import Plugin
+from rlplug.plugins.registry import PluginSource
 from rlplug.recipe.validation import validate
-from rlplug.registry import PluginSource
 from rlplug.testing.trial import Overrides, Trial, undisturbed
 
 

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from rlplug.console import quiet_libraries
-from rlplug.learner import Learner
-from rlplug.learner_state import restore, save, unpack
-from rlplug.plugin import AlgorithmPlugin, Plugin
+from rlplug.contracts.learner import Learner
+from rlplug.contracts.settings import GradientSettings
+from rlplug.gradient.algorithm import GradientAlgorithm
+from rlplug.plugins.records import AlgorithmPlugin, Plugin
+from rlplug.plugins.registry import PluginSource, installed
 from rlplug.recipe.files import Draft
 from rlplug.recipe.validation import read_draft
-from rlplug.registry import PluginSource, installed
-from rlplug.settings import GradientSettings
-from rlplug.setup import private_randomness
+from rlplug.runs.learner_state import restore, save, unpack
+from rlplug.system.console import quiet_libraries
+from rlplug.system.randomness import private_randomness
 
 Overrides = Mapping[str, Any] | None
 
@@ -61,7 +62,7 @@ class Trial:
             AlgorithmPlugin(
                 name="harness",
                 summary="",
-                implementation="",
+                implementation=GradientAlgorithm,
                 settings=HarnessSettings,
                 actions=(),
                 defaults=defaults,

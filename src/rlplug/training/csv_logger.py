@@ -9,10 +9,11 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from rlplug.metrics_file import COUNTERS, read_metrics
-from rlplug.output import printable
-from rlplug.record import RunRecord
-from rlplug.run_folder import write_text
+from rlplug.contracts.report import COUNTERS
+from rlplug.runs.metrics_file import read_metrics
+from rlplug.runs.record import RunRecord
+from rlplug.system.files import write_text
+from rlplug.system.output import printable
 
 
 class MetricsCSV(Logger):

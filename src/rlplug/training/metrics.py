@@ -1,52 +1,48 @@
 """The rows that loggers get."""
 
 from collections import Counter
-from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
 import torch
 
-from rlplug.errors import TrainingError
-from rlplug.learner import Episode, Report, info_means
-from rlplug.output import printable
-from rlplug.training.callbacks import ChunkCallback
+from rlplug.contracts.report import Episode, Report, info_means
+from rlplug.system.errors import TrainingError
+from rlplug.system.output import printable
 from rlplug.training.module import Training
 
 
-class Metrics(ChunkCallback):
+class Metrics:
     """Gives the loggers a row of means for every `run.log_period`, every evaluation and the end.
 
-    `before_writing` is called once a row's values are in `callback_metrics`, and may log more.
+    `scores` are those of an evaluation that followed the last chunk, if one did.
     """
 
-    def __init__(self, before_writing: Callable[[Training], None]) -> None:
-        self._pending, self._before_writing = Report(), before_writing
+    def __init__(self) -> None:
+        self._pending = Report()
         self._logged_steps: int | None = None
 
-    def after_chunk(self, training: Training) -> None:
+    def add_chunk(self, training: Training, scores: dict[str, float], owes_evaluation: bool) -> bool:
+        """Says whether a row is due. One that lacks its evaluation waits for the resume."""
         if self._logged_steps is None:
             self._logged_steps = training.previous_steps
         self._pending = Report.combine([self._pending, training.report, training.take_logged()])
-        trainer = training.trainer
-        is_due = training.has_crossed(training.recipe.run.log_period) or trainer.should_stop
-        # A row that lacks its evaluation waits for the resume.
-        if training.owes_evaluation or training.steps == self._logged_steps:
-            return
-        if not is_due and training.eval_return is None:
-            return
-        if training.recipe.trainer.callbacks:
-            trainer.callback_metrics.update(
-                {key: torch.tensor(it) for key, it in self._row(training).items()}
-            )
-            self._before_writing(training)
-            self._pending = Report.combine([self._pending, training.take_logged()])
-        row = self._row(training)
-        for logger in trainer.loggers:
+        is_due = (
+            scores or training.has_crossed(training.recipe.run.log_period) or training.trainer.should_stop
+        )
+        return bool(is_due) and not owes_evaluation and training.steps != self._logged_steps
+
+    def as_tensors(self, training: Training, scores: dict[str, float]) -> dict[str, torch.Tensor]:
+        return {key: torch.tensor(it) for key, it in self._row(training, scores).items()}
+
+    def write_row(self, training: Training, scores: dict[str, float]) -> None:
+        self._pending = Report.combine([self._pending, training.take_logged()])
+        row = self._row(training, scores)
+        for logger in training.trainer.loggers:
             logger.log_metrics(row, step=training.steps)
         self._pending, self._logged_steps = Report(), training.steps
 
-    def _row(self, training: Training) -> dict[str, float]:
+    def _row(self, training: Training, scores: dict[str, float]) -> dict[str, float]:
         pending = self._pending
         row = {"steps": training.steps, "seconds": round(training.seconds, 4), "updates": training.updates}
         if taken := {*row, "eval_return"} & {*pending.metrics, *pending.counts}:
@@ -56,9 +52,7 @@ class Metrics(ChunkCallback):
             row["episode_return"] = fmean(episode.score for episode in pending.episodes)
             row["episode_length"] = fmean(episode.length for episode in pending.episodes)
             row |= info_means(pending.episodes)
-        if training.eval_return is not None:
-            row["eval_return"] = training.eval_return
-            row |= {f"eval_{name}": value for name, value in training.eval_views.items()}
+        row |= {f"eval_{name}": value for name, value in scores.items()}
         row |= {name: total / count for name, (total, count) in pending.metrics.items()} | pending.counts
         return {printable(name): float(value) for name, value in row.items()}
 

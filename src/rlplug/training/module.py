@@ -10,17 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from rlplug import learner_state
-from rlplug.console import notice
-from rlplug.errors import TrainingError
-from rlplug.job import Job
-from rlplug.learner import Learner, Report, Runner, Team
-from rlplug.run_folder import checkpoint_path
-from rlplug.saved import pack_agent
-from rlplug.warm_start import fitted, read_start
-from rlplug.watchdog import Watchdog
+from rlplug.contracts.learner import Learner, Team
+from rlplug.contracts.model import Model
+from rlplug.contracts.report import Report
+from rlplug.contracts.runner import Runner
+from rlplug.runs import learner_state
+from rlplug.runs.checkpoints import checkpoint_path
+from rlplug.runs.saved_run import pack_agent
+from rlplug.runs.warm_start import fitted, read_start
+from rlplug.system.console import notice
+from rlplug.system.errors import TrainingError, UserError
+from rlplug.system.watchdog import Watchdog
+from rlplug.training.job import Job
 
 SLOW_CHUNK_SECONDS = 1
 
@@ -32,7 +36,7 @@ class Training(LightningModule):
     begins with an empty chunk, after which the callbacks do what a stop had kept them from.
     """
 
-    def __init__(self, job: Job, runner: Runner, watchdog: Watchdog) -> None:
+    def __init__(self, job: Job, runner: Runner, watchdog: Watchdog, callbacks: Sequence[Callback]) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.job, self.recipe, self.runner, self.watchdog = job, job.setup.recipe, runner, watchdog
@@ -46,21 +50,24 @@ class Training(LightningModule):
         self.seconds = 0.0
         self.report = Report()
         """What happened in the last chunk."""
-        self.eval_return: float | None = None
-        """The mean return of an evaluation that followed the last chunk."""
-        self.eval_views: dict[str, float] = {}
-        """What else the latest evaluation showed, on the first rank."""
-        self.owes_evaluation = False
         self.signal = 0
         """The signal that some rank had received by the end of the last chunk."""
         self.own_signal = 0
         self.is_resuming = job.resumes is not None
         self._chunk_steps, self._is_slow, self._saves_learners = 1, True, False
         self._logged = Report()
+        self._model: Model | None = None
+        self._callbacks = callbacks
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        # Lightning counts optimiser steps in `global_step`. This one moves nothing, and counts chunks.
-        return torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    def configure_optimizers(self) -> list[torch.optim.Optimizer] | None:
+        return None if self._model is None else self._model.optimizers
+
+    def _apply(self, *_: Any, **__: Any) -> "Training":
+        """Lightning would move the parameters, which a learner has placed and graphs have captured."""
+        return self
+
+    def load_state_dict(self, *_: Any, **__: Any) -> Any:
+        """Each learner loads its own, in `on_load_checkpoint`."""
 
     def train_dataloader(self) -> Sequence[int]:
         return range(2**31 - 1)
@@ -77,6 +84,38 @@ class Training(LightningModule):
         self._learners = len(self.runner.visit(lambda *_: None))
         if self.recipe.run.init_from is not None and not self.is_resuming:
             self.runner.visit(partial(_start_from, self.recipe.run.init_from))
+        self._hold(self.runner.model_for_callbacks())
+
+    def _hold(self, model: Model | None) -> None:
+        hooks = "on_after_backward", "on_before_optimizer_step"
+        watchers = [it for it in self._callbacks if any(is_overridden(hook, it, Callback) for hook in hooks)]
+        if model is None and watchers:
+            raise UserError(
+                f"{type(watchers[0]).__name__} reads gradients, and this algorithm or runner has none in the "
+                "process that runs callbacks",
+                "trainer.callbacks",
+            )
+
+        def before_step(optimizer: torch.optim.Optimizer) -> None:
+            for callback in watchers:
+                callback.on_after_backward(self.trainer, self)
+            for callback in watchers:
+                callback.on_before_optimizer_step(self.trainer, self, optimizer)
+
+        if model is not None:
+            self._model, self.algorithm = model, model.module
+            if watchers:
+                model.watch_steps(before_step)
+        self._show_model()
+
+    def _show_model(self) -> None:
+        if self._callbacks and self._model:
+            self._model.show()
+
+    def take_in_changes(self) -> None:
+        """After the recipe's callbacks have had their turn."""
+        if self._callbacks and self._model:
+            self._model.take_in_changes()
 
     def on_train_start(self) -> None:
         self._began = time.perf_counter() - self.seconds
@@ -87,6 +126,9 @@ class Training(LightningModule):
         ends = [(self.steps // period + 1) * period for period in periods]
         until = min(*ends, self.steps + self._chunk_steps, run.steps or sys.maxsize)
         began = time.perf_counter()
+        if self._callbacks and self._model:
+            self._model.take_in_changes()
+            self._model.hide()
         if self.is_resuming:
             steps, report = self.steps, Report(finished=self.report.finished)
         else:
@@ -98,13 +140,15 @@ class Training(LightningModule):
         reports, signals, durations, clocks = zip(*shares, strict=True)
 
         self.previous_steps, self.steps, self.seconds = self.steps, steps, clocks[0]
-        self.report, self.signal, self.eval_return = Report.combine(reports), max(signals), None
+        self.report, self.signal = Report.combine(reports), max(signals)
         self.updates += self.report.updates
         self._chunk_steps = (
             math.ceil((steps - self.previous_steps) * self.runner.chunk_seconds / (durations[0] + 1e-9)) or 1
         )
         self._is_slow = self.is_resuming or durations[0] > SLOW_CHUNK_SECONDS
-        self.optimizers().step()  # type: ignore[union-attr]
+        # Lightning's callbacks go by `global_step`, which here counts chunks.
+        self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+        self._show_model()
         for name, (total, _) in self.report.metrics.items():
             if not math.isfinite(total):
                 raise TrainingError(
@@ -131,10 +175,6 @@ class Training(LightningModule):
         logged, self._logged = self._logged, Report()
         return logged
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        """Lightning calls this after the callbacks."""
-        self.is_resuming = False
-
     def has_crossed(self, period: int | None) -> bool:
         """Whether the last chunk reached a multiple of `period`."""
         return bool(period and self.steps // period > self.previous_steps // period)
@@ -144,7 +184,7 @@ class Training(LightningModule):
         return checkpoint_path(self.folder, name)
 
     def packed_agent(self) -> dict[str, Any]:
-        return pack_agent(self.job, self.runner.learner.agent_state(), self.steps)
+        return pack_agent(self.job.setup, self.job.history, self.runner.learner.agent_state(), self.steps)
 
     def save_latest(self) -> None:
         self._saves_learners = True
@@ -153,6 +193,7 @@ class Training(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """A checkpoint that some other callback asks for holds the agent alone."""
+        checkpoint.update(state_dict={}, optimizer_states=[])  # the agent and the learners have them
         if not self._saves_learners:
             return checkpoint.update(self.packed_agent())
         folder, first = self.folder, self.trainer.global_rank * self._learners
@@ -165,7 +206,6 @@ class Training(LightningModule):
             learners = [learner_state.unpack(saved) for share in shares for saved in share]
             checkpoint.update(self.packed_agent(), learner=learners[0]["state"], learners=learners)
             checkpoint.update(updates=self.updates, seconds=self.seconds, finished=self.report.finished)
-            checkpoint.update(owes_evaluation=self.owes_evaluation)
         return None
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -174,7 +214,7 @@ class Training(LightningModule):
         self.steps, self.updates, self.seconds = (checkpoint[key] for key in ("steps", "updates", "seconds"))
         self.parts = learner_state.used_parts(checkpoint)
         self.report.finished = checkpoint.get("finished", False)
-        self.owes_evaluation = checkpoint.get("owes_evaluation", False)
+        checkpoint["optimizer_states"] = []
         before, now = len(checkpoint.get("learners", ())), self.trainer.world_size * self._learners
         restore = learner_state.Restore(past.folder, past.is_trusted, is_whole=before == now)
         own = self.runner.visit(lambda learner, index: restore(learner, first + index))
@@ -190,6 +230,7 @@ class Training(LightningModule):
             )
         for note in dict.fromkeys(notes) if self.trainer.is_global_zero else ():
             notice(note)
+        self._show_model()
 
     def _is_stopping(self) -> bool:
         self.watchdog.feed()

@@ -8,11 +8,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from rlplug.console import notice, say
-from rlplug.errors import UserError, without_secrets
-from rlplug.evaluation import Score
-from rlplug.record import RunRecord
-from rlplug.run_folder import FORMAT_VERSION, replacing, write_summary
+from rlplug.runs.checkpoints import FORMAT_VERSION
+from rlplug.runs.record import RunRecord
+from rlplug.runs.run_folder import write_summary
+from rlplug.system.console import notice, say
+from rlplug.system.errors import UserError, without_secrets
+from rlplug.system.files import replacing
+from rlplug.training.evaluation import Score
 from rlplug.training.module import Training
 from rlplug.training.progress import learning_curve
 from rlplug.training.saving import Folder

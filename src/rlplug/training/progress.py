@@ -4,15 +4,12 @@ import math
 from collections import deque
 from datetime import timedelta
 from statistics import fmean
-from typing import Any
 
-from lightning.pytorch import Trainer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from rlplug.console import say
-from rlplug.output import printable
-from rlplug.training.callbacks import ChunkCallback
+from rlplug.system.console import say
+from rlplug.system.output import printable
 from rlplug.training.module import Training
 
 LINE_SECONDS = 5
@@ -20,7 +17,7 @@ RECENT_EPISODES = 20
 LEAST_SECONDS_FOR_A_RATE = 1
 
 
-class ProgressDisplay(ChunkCallback):
+class ProgressDisplay:
     def __init__(self) -> None:
         console = Console()
         self._is_live = console.is_terminal and not console.is_dumb_terminal
@@ -34,23 +31,23 @@ class ProgressDisplay(ChunkCallback):
         self._printed_at = self._looked_at = 0.0
         self._has_updated = False
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._printed_at = self._looked_at = pl_module.seconds
-        if trainer.is_global_zero:
-            where = f", from step {pl_module.steps:,}" if pl_module.is_resuming else ""
-            say(f"Training {pl_module.recipe.describe()}{where}")
+    def start(self, training: Training) -> None:
+        self._printed_at = self._looked_at = training.seconds
+        if training.trainer.is_global_zero:
+            where = f", from step {training.steps:,}" if training.is_resuming else ""
+            say(f"Training {training.recipe.describe()}{where}")
             if self._is_live:
                 self._bar.start()
 
-    def after_chunk(self, training: Training) -> None:
+    def show(self, training: Training, eval_return: float | None) -> None:
         self._returns.extend(episode.score for episode in training.report.episodes)
         # A learner may give a mean in place of each episode, or have another headline.
         for name in ("episode_return", training.recipe.algorithm.load().headline):
             if name in training.report.metrics:
                 total, count = training.report.metrics[name]
                 self._headline = f"{name.removeprefix('episode_').replace('_', ' ')} {_short(total / count)}"
-        if training.eval_return is not None:
-            self._eval_return = training.eval_return
+        if eval_return is not None:
+            self._eval_return = eval_return
         is_last = training.trainer.should_stop
         # The first chunk, and the first with an update, spend their time on building graphs.
         if not self._marks or (training.report.updates and not self._has_updated):

@@ -18,12 +18,12 @@ from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from rlplug.console import quiet_libraries
-from rlplug.errors import Stopped
-from rlplug.job import Job
-from rlplug.launchers import launcher
-from rlplug.machine import main_module
-from rlplug.watchdog import Watchdog
+from rlplug.system.console import quiet_libraries
+from rlplug.system.errors import Stopped
+from rlplug.system.launchers import launcher
+from rlplug.system.processes import main_module
+from rlplug.system.watchdog import Watchdog
+from rlplug.training.job import Job
 
 HANDOVER = "RLPLUG_RANK_JOB"
 

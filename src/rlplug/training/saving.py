@@ -5,20 +5,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from rlplug import run_folder
-from rlplug.errors import TrainingError
-from rlplug.learner_state import drop_unused_parts, used_parts
-from rlplug.sharing import shareable
-from rlplug.training.callbacks import ChunkCallback
+from rlplug.runs import run_folder
+from rlplug.runs.checkpoints import read_checkpoint, write_checkpoint
+from rlplug.runs.learner_state import drop_unused_parts, used_parts
+from rlplug.system.errors import TrainingError
+from rlplug.system.files import write_text
+from rlplug.system.secrets import shareable
 from rlplug.training.csv_logger import MetricsCSV
 from rlplug.training.module import Training
 
 
-class Folder(ChunkCallback):
+class Folder:
     """Makes the run folder or, for a resumed run, takes it back to its checkpoint."""
 
     def __init__(self, out: Path | None, starts_over: bool, stack: ExitStack, loggers: list[Logger]) -> None:
@@ -28,30 +28,27 @@ class Folder(ChunkCallback):
         self._path: Path | None = None
         self._identity: os.stat_result | None = None
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        recipe, path = pl_module.recipe, self.shown
+    def open(self, training: Training) -> None:
+        trainer, recipe, path = training.trainer, training.recipe, self.shown
         if trainer.is_global_zero:
-            if not pl_module.is_resuming:
+            if not training.is_resuming:
                 label = f"{recipe.algorithm.name}-{recipe.env.settings.id}"
                 self.shown = path = run_folder.create(path, label, self._stack, self._starts_over)
-                pl_module.job.history["users_files"] = [it.name for it in path.iterdir()]
+                training.job.history["users_files"] = [it.name for it in path.iterdir()]
             assert path is not None
             path = path.absolute()  # an environment may change the current folder
-            metrics = MetricsCSV(path, pl_module.steps)
-            pl_module.folder, self._path, self._identity = path, path, path.stat()
+            metrics = MetricsCSV(path, training.steps)
+            training.folder, self._path, self._identity = path, path, path.stat()
             (path / "summary.json").unlink(missing_ok=True)
-            run_folder.write_text(path / "recipe.toml", recipe.to_toml())
+            write_text(path / "recipe.toml", recipe.to_toml())
             # A save that was killed may have left blocks of a future that will now not happen.
-            drop_unused_parts(path, pl_module.parts)
-            goes_on: Any = {"purge_step": pl_module.steps + 1} if pl_module.is_resuming else {}
+            drop_unused_parts(path, training.parts)
+            goes_on: Any = {"purge_step": training.steps + 1} if training.is_resuming else {}
             events = TensorBoardLogger(path, "", "tensorboard", default_hp_metric=False, **goes_on)
             trainer.loggers = [metrics, events, *self._loggers]
             for logger in self._loggers:
                 logger.log_hyperparams({name: shareable(name, it) for name, it in recipe.tables().items()})
-        pl_module.folder = trainer.strategy.broadcast(path)
-
-    def after_chunk(self, training: Training) -> None:
-        self.require_in_place(training)
+        training.folder = trainer.strategy.broadcast(path)
 
     def require_in_place(self, training: Training) -> None:
         path, identity = self._path, self._identity
@@ -63,17 +60,17 @@ class Folder(ChunkCallback):
             )
 
 
-class LatestCheckpoint(ChunkCallback):
+class LatestCheckpoint:
     def __init__(self) -> None:
         self._saved_at = 0.0
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def start(self, training: Training) -> None:
         """A run has a checkpoint before it has any result, so no resume need ever start over."""
-        self._saved_at = pl_module.seconds
-        if not pl_module.is_resuming:
-            pl_module.save_latest()
+        self._saved_at = training.seconds
+        if not training.is_resuming:
+            training.save_latest()
 
-    def after_chunk(self, training: Training) -> None:
+    def save_if_due(self, training: Training) -> None:
         minutes, past = training.recipe.run.checkpoint_minutes, training.job.resumes
         is_due = training.seconds - self._saved_at >= 60 * minutes
         if is_due or training.trainer.should_stop or (training.is_resuming and past and past.is_changed):
@@ -88,9 +85,9 @@ class StreamingCheckpointIO(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        run_folder.write_checkpoint(Path(path), checkpoint)
+        write_checkpoint(Path(path), checkpoint)
         if "learners" in checkpoint:
             drop_unused_parts(Path(path).parents[1], used_parts(checkpoint))
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
-        return run_folder.read_checkpoint(Path(path))
+        return read_checkpoint(Path(path))

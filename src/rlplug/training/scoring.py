@@ -4,22 +4,21 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
-
-from rlplug import run_folder
-from rlplug.agent import Agent
-from rlplug.console import notice
-from rlplug.evaluation import Evaluator
-from rlplug.training.callbacks import ChunkCallback
+from rlplug.contracts.agent import Agent
+from rlplug.runs.checkpoints import checkpoint_path, read_checkpoint, write_checkpoint
+from rlplug.system.console import notice
+from rlplug.training.evaluation import Evaluator
 from rlplug.training.module import Training
 
 
-class Evaluation(ChunkCallback):
+class Evaluation:
     """Scores the agent on the first rank, keeps the best, and stops the run at its target."""
 
     def __init__(self, evaluator: Evaluator, agent: Agent | None) -> None:
         self.evaluator, self.agent = evaluator, agent
         self.best, self._scored_at = -math.inf, 0
+        self.is_owed = False
+        """Whether an evaluation is due that a signal has put off."""
         self._best_saved = -math.inf
         """After a kill, best.ckpt can be from later than the checkpoint that the run resumed from."""
         self._unscored: dict[str, Any] | None = None
@@ -27,43 +26,42 @@ class Evaluation(ChunkCallback):
         self._outdated: Path | None = None
         """A best.ckpt that is only the last agent so far, which latest.ckpt has too."""
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        past = pl_module.job.resumes
-        if past is not None and (path := run_folder.checkpoint_path(past.folder, "best")).exists():
-            saved, recipe = run_folder.read_checkpoint(path), pl_module.recipe
+    def open(self, training: Training) -> None:
+        past = training.job.resumes
+        if past is not None and (path := checkpoint_path(past.folder, "best")).exists():
+            saved, recipe = read_checkpoint(path), training.recipe
             if saved.get("eval_return") == -math.inf:
                 self._outdated = path
             elif "eval_return" in saved and _protocol(saved["recipe"]) == _protocol(recipe.tables()):
                 self._best_saved = saved["eval_return"]
             elif recipe.evaluation.period:
                 self._unscored = saved["agent"]
+        if training.trainer.is_global_zero:
+            self.evaluator.open(is_first_copy=False)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.is_global_zero:
-            self.evaluator.open(is_first_copy=False)  # if this fails, it should be before training
-
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.is_global_zero and self._outdated is not None:
+    def drop_outdated_best(self, training: Training) -> None:
+        if training.trainer.is_global_zero and self._outdated is not None:
             self._outdated.unlink()
 
-    def after_chunk(self, training: Training) -> None:
-        trainer, recipe = training.trainer, training.recipe
+    def run_if_due(self, training: Training) -> dict[str, float]:
+        """The mean "return" and what else the evaluation shows, or nothing if there was none."""
+        trainer, recipe, scores = training.trainer, training.recipe, dict[str, float]()
         has_ended = trainer.should_stop and not training.signal
         # The last agent needs a score only if there is an earlier one to choose between.
         has_rival = max(self.best, self._best_saved) > -math.inf or self._unscored is not None
         needs_last = has_ended and has_rival and training.steps > self._scored_at
-        training.owes_evaluation |= training.has_crossed(recipe.evaluation.period) or needs_last
+        self.is_owed |= training.has_crossed(recipe.evaluation.period) or needs_last
         if training.signal:
-            return
-        if training.owes_evaluation:
+            return {}
+        if self.is_owed:
             training.watchdog.is_paused = not trainer.is_global_zero  # the first rank watches itself
-            mean = trainer.strategy.broadcast(self._score(training) if trainer.is_global_zero else None)
+            scores = trainer.strategy.broadcast(self._score(training) if trainer.is_global_zero else {})
             training.watchdog.is_paused = False
-            if mean is None:  # a signal has come, which the next chunk would have reported
+            if not scores:  # a signal has come, which the next chunk would have reported
                 training.signal, trainer.should_stop = trainer.strategy.broadcast(training.own_signal), True
-                return
-            training.eval_return, training.owes_evaluation, self.best = mean, False, max(self.best, mean)
-            self._scored_at = training.steps
+                return {}
+            mean = scores["return"]
+            self.is_owed, self.best, self._scored_at = False, max(self.best, mean), training.steps
             if trainer.is_global_zero and mean >= self._best_saved:
                 self._save(training, mean)
         elif trainer.is_global_zero and has_ended and not has_rival:
@@ -72,6 +70,7 @@ class Evaluation(ChunkCallback):
             trainer.should_stop, training.ended_by = True, "run.target_return"
             if training.is_resuming and trainer.is_global_zero:
                 notice("The run has reached run.target_return. To go on, raise it or set it to none.")
+        return scores
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "scored_at": self._scored_at}
@@ -82,9 +81,9 @@ class Evaluation(ChunkCallback):
     def _save(self, training: Training, mean: float) -> None:
         self._best_saved = mean
         contents = training.packed_agent() | {"eval_return": mean}
-        run_folder.write_checkpoint(training.checkpoint("best"), contents)
+        write_checkpoint(training.checkpoint("best"), contents)
 
-    def _score(self, training: Training) -> float | None:
+    def _score(self, training: Training) -> dict[str, float]:
         def poll() -> None:
             training.watchdog.feed()
             if training.own_signal:
@@ -98,10 +97,9 @@ class Evaluation(ChunkCallback):
                 self._best_saved, self._unscored = self.evaluator.score(self.agent, seed, poll).mean, None
             self.agent.load_state_dict(training.runner.learner.agent_state())
             score = self.evaluator.score(self.agent, seed, poll)
-            training.eval_views = score.views
-            return score.mean
+            return {"return": score.mean} | score.views
         except InterruptedError:
-            return None
+            return {}
         finally:
             if training.recipe.env.settings.single_instance:
                 training.runner.learner.restart_episodes()

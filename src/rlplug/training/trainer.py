@@ -1,7 +1,7 @@
 """Assembles Lightning's Trainer for a job, fits it, and closes the run."""
 
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,44 +10,46 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
-from rlplug.api import Run
-from rlplug.errors import Stopped, UserError
-from rlplug.evaluation import Evaluator
-from rlplug.job import Job
-from rlplug.learner import Runner
-from rlplug.lightning_extras import build_extras
-from rlplug.run_folder import (
-    checkpoint_path,
-    find_checkpoint,
-    read_checkpoint,
-)
-from rlplug.training.callbacks import Signals
-from rlplug.training.extras import Extras
-from rlplug.training.metrics import Metrics
+from rlplug.contracts.runner import Runner
+from rlplug.runs.checkpoints import checkpoint_path, find_checkpoint, read_checkpoint
+from rlplug.runs.record import Run
+from rlplug.system.errors import Stopped, UserError
+from rlplug.system.watchdog import Watchdog
+from rlplug.training.bookkeeping import Bookkeeping
+from rlplug.training.evaluation import Evaluator
+from rlplug.training.job import Job
 from rlplug.training.module import Training
+from rlplug.training.named_callbacks import find_extras
 from rlplug.training.outcome import record_failure, record_result, show_result
 from rlplug.training.progress import ProgressDisplay
 from rlplug.training.ranks import OwnReductionDDP, cluster
-from rlplug.training.saving import Folder, LatestCheckpoint, StreamingCheckpointIO
+from rlplug.training.saving import Folder, StreamingCheckpointIO
 from rlplug.training.scoring import Evaluation
-from rlplug.watchdog import Watchdog
+from rlplug.training.signals import Signals
+
+# Banners and tips are hidden, and what a recipe's callbacks say is shown.
+LOG_LEVELS = {
+    "lightning.pytorch": logging.ERROR,
+    "lightning.fabric": logging.ERROR,
+    "torchrl": logging.WARNING,
+    "lightning.pytorch.callbacks": logging.INFO,
+}
 
 
 def train(
     job: Job, runner: Runner, watchdog: Watchdog, out: Path | None, quiet: bool, starts_over: bool = False
 ) -> Run | None:
     """Gives None on every rank but the first."""
-    training = Training(job, runner, watchdog)
+    settings = job.setup.recipe.trainer
+    named, loggers = ([make() for make in find_extras(settings, key)] for key in ("callbacks", "logger"))
+    training = Training(job, runner, watchdog, named)
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         evaluator = stack.enter_context(closing(Evaluator(job.setup, job.evaluation_source)))
         signals = stack.enter_context(closing(Signals(training)))
-        named, loggers = (build_extras(job.setup.recipe.trainer, key) for key in ("callbacks", "logger"))
-        folder, extras = Folder(out, starts_over, stack, loggers), Extras(named)
+        folder, progress = Folder(out, starts_over, stack, loggers), None if quiet else ProgressDisplay()
+        bookkeeping = Bookkeeping(folder, Evaluation(evaluator, job.agent), named, progress)
         watchdog.last_words = partial(record_failure, training, folder)
-        # A named callback comes early, so that the others see it if it ends the run.
-        callbacks = [signals, folder, *named, Evaluation(evaluator, job.agent), Metrics(extras.validate)]
-        callbacks += [*[extras] * bool(named), LatestCheckpoint()]
 
         def poll() -> None:
             watchdog.feed()
@@ -55,7 +57,8 @@ def train(
                 raise Stopped(signal)
 
         try:
-            _fit(job, training, callbacks, quiet)
+            with closing(progress) if progress else nullcontext():
+                _fit(job, training, [signals, *named, bookkeeping])
             poll()
             if not training.trainer.is_global_zero:
                 return None
@@ -77,22 +80,21 @@ def train(
     return run
 
 
-def _fit(job: Job, training: Training, callbacks: list[Callback], quiet: bool) -> None:
+def _fit(job: Job, training: Training, callbacks: list[Callback]) -> None:
     recipe = training.recipe
     # Not its precision, which would reach returns and log-probabilities too. `Trunk` sees to that.
     settings = recipe.trainer.model_dump(exclude={"strategy", "precision", "callbacks", "logger"})
     if training.runner.asynchronous:
         settings |= {"accelerator": "cpu", "devices": 1}
     with ExitStack() as stack:
-        for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
+        for name, level in LOG_LEVELS.items():
+            logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)  # banners and tips
+            logger.setLevel(level)
         strategy: Any = "auto"
         if recipe.ranks > 1 or recipe.trainer.strategy == "ddp":
             strategy = OwnReductionDDP()
             stack.enter_context(strategy.launching(job))
-        if not quiet:
-            callbacks = [*callbacks, stack.enter_context(closing(ProgressDisplay()))]
         trainer = Trainer(
             **settings,
             strategy=strategy,
@@ -100,6 +102,7 @@ def _fit(job: Job, training: Training, callbacks: list[Callback], quiet: bool) -
             plugins=[StreamingCheckpointIO(), cluster(recipe.ranks)],
             max_epochs=-1,
             logger=False,
+            log_every_n_steps=1,
             check_val_every_n_epoch=2,  # with 1, callbacks would wait for the end of an epoch, and none comes
             enable_checkpointing=any(isinstance(it, Checkpoint) for it in callbacks),
             enable_progress_bar=any(isinstance(it, ProgressBar) for it in callbacks),

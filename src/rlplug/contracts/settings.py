@@ -1,0 +1,209 @@
+"""Base classes for the tables of a recipe. A field's docstring is its line of help."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, field_validator
+
+from rlplug.system.errors import suggest
+from rlplug.system.named import as_table
+from rlplug.system.secrets import variables_in
+
+if TYPE_CHECKING:
+    pass
+
+from contextlib import suppress
+from typing import Annotated, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Widths = Annotated[list[Annotated[int, Field(gt=0, le=65_536)]], Field(max_length=256)]
+
+
+def _has_a_name(named: Any) -> Any:
+    if isinstance(named, dict) and not isinstance(named.get("name"), str):
+        raise ValueError('each table needs a name beside the arguments, as in { name = "Class", size = 3 }')
+    return named
+
+
+Named = Annotated[str | dict[str, Any], AfterValidator(_has_a_name)]
+"""A class by its name, or a table with that `name` and the arguments."""
+UpdateRule = Literal["adam", "adagrad", "rmsprop", "centered-rmsprop", "sgd", "nesterov"]
+
+
+class Settings(BaseModel):
+    """One table of a recipe. Unknown keys are refused; letter case and `1e6` for a count are accepted."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+        validate_default=True,
+    )
+
+    as_before: ClassVar[Mapping[str, Any]] = {}
+    """For keys that an earlier release lacked: the values with which its stored runs do what they did."""
+
+    def may_change(self, key: str) -> bool:
+        """Whether a run that is resumed may have another value for this key."""
+        return True
+
+    def named_code(self) -> list[str]:
+        """The values that would have code imported or run, which someone else's run needs trust for."""
+        return []
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """A field that is declared again, for another default, keeps its line of help."""
+        for key, field in cls.model_fields.items():
+            inherited = (getattr(base, "model_fields", {}).get(key) for base in cls.__mro__)
+            field.description = next((it.description for it in inherited if it and it.description), None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_as_typed(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        fields = cls.model_fields
+        return {
+            key: _tidy(value, fields[key].annotation) if key in fields else value
+            for key, value in table.items()
+        }
+
+
+def _leaves(annotation: Any) -> list[Any]:
+    """The plain types and literal values inside an annotation."""
+    arguments = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        arguments = arguments[:1]
+    return [leaf for argument in arguments for leaf in _leaves(argument)] or [annotation]
+
+
+def _tidy(value: Any, annotation: Any) -> Any:
+    leaves = _leaves(annotation)
+    numeric = int in leaves or float in leaves
+    if isinstance(value, list):
+        return [_tidy(item, annotation) for item in value]
+    if isinstance(value, bool) and numeric and bool not in leaves:
+        return str(value).lower()  # so that pydantic refuses it, rather than read 0 or 1
+    if isinstance(value, str):
+        for leaf in leaves:
+            if isinstance(leaf, str) and leaf.lower() == value.lower():
+                return leaf
+        if numeric and str not in leaves and not value.isdigit():
+            with suppress(ValueError):
+                return float(value)
+    return value
+
+
+class EnvironmentSettings(Settings):
+    """What every `[env]` table has."""
+
+    id: str
+    """Which environment to train on."""
+    num_envs: PositiveInt = 1
+    """Copies stepped together by each worker or rank."""
+    groups: PositiveInt | None = None
+    """Groups of copies that take turns, so that the agent acts for one while another steps. Default: 2 on
+    a GPU, for 16 copies or more that step in threads or subprocesses; otherwise 1."""
+    single_instance: bool = False
+    """The simulator can be opened only once. There is then one copy, which evaluation borrows."""
+    transforms: list[Named] = Field(default_factory=list)
+    """TorchRL transforms, innermost first: a name in `torchrl.envs`, a "my_module:MyTransform", or a table
+    with such a `name` and the arguments. They become part of the saved agent."""
+
+    def may_change(self, key: str) -> bool:
+        return False
+
+    def bytes_per_copy(self) -> int:
+        """The least memory that a copy takes."""
+        return 10_000
+
+    def preprocessing(self) -> list[str]:
+        """What stands between the bare environment and the agent, in order, for those who deploy it."""
+        return []
+
+    def named_transforms(self) -> list[str]:
+        """TorchRL's own need trust too, since some write files or fetch models."""
+        return [str(as_table(it)) for it in self.transforms]
+
+
+class NetworkSettings(Settings):
+    """What every `[network]` table has."""
+
+    lstm: NonNegativeInt = 0
+    """Cells of an LSTM after the last layer; 0 for none."""
+    normalize: bool = False
+    """Standardise observations with running statistics, which are saved with the agent."""
+
+    def may_change(self, key: str) -> bool:
+        return False
+
+
+class OptimizerSettings(Settings):
+    """How an `Objective` is minimised."""
+
+    lr: PositiveFloat = 1e-3
+    """Learning rate."""
+    lr_schedule: Literal["constant", "linear"] = "constant"
+    """With "linear" the learning rate falls to 0 at `run.horizon`."""
+    optimizer: UpdateRule | Named = "adam"
+    """A built-in rule (adam, adagrad, rmsprop, centered-rmsprop, sgd or nesterov), which the next three
+    keys tune. Or any torch optimiser, as "torch.optim:AdamW" or a table with such a `name` and its
+    arguments."""
+    momentum: Decay = 0.9
+    """Decay of the average gradient (Adam's beta 1). RMSProp has none."""
+    square_decay: Decay = 0.999
+    """Decay of the average squared gradient (Adam's beta 2, RMSProp's alpha)."""
+    optimizer_eps: PositiveFloat = 1e-8
+    """Added to the denominator: outside the root in Adam, inside it in RMSProp."""
+    max_grad_norm: Annotated[float, Field(ge=0)] = 0.5
+    """Longer gradients are scaled down to this norm; 0 for no limit."""
+
+    def may_change(self, key: str) -> bool:
+        return key != "optimizer"
+
+    def named_code(self) -> list[str]:
+        table = as_table(self.optimizer)
+        is_known = self.has_built_in_optimizer or re.fullmatch(r"torch\.optim:[A-Z]\w+", table["name"])
+        return [table["name"]] * (not is_known) + [f"${name}" for name in variables_in(table)]
+
+    @property
+    def has_built_in_optimizer(self) -> bool:
+        return self.optimizer in get_args(UpdateRule)
+
+    @field_validator("optimizer")
+    @classmethod
+    def _is_an_optimizer(cls, optimizer: Any) -> Any:
+        table, rules = as_table(optimizer), get_args(UpdateRule)
+        if optimizer not in rules and ":" not in table["name"]:
+            advice = suggest(table["name"], rules) if isinstance(optimizer, str) else ""
+            raise ValueError(
+                f"{optimizer!r} is no built-in rule. {advice} "
+                'Name any other with its module, as in "torch.optim:AdamW".'
+            )
+        if "lr" in table:
+            raise ValueError("takes its learning rate from the key lr beside it, and not from its own table")
+        return optimizer
+
+
+class GradientSettings(OptimizerSettings):
+    """What the `[algorithm]` table of every gradient algorithm has."""
+
+    gamma: Fraction = 0.99
+    """Discount per step."""
+    normalize_rewards: bool = False
+    """Learn from rewards divided by the running size of the return. Scores and values stay raw."""
+    segment_steps: PositiveInt = 5
+    """Steps that each environment takes between two rounds of learning."""
+
+    def may_change(self, key: str) -> bool:
+        return super().may_change(key) and key != "normalize_rewards"
+
+
+ActionKind = Literal["discrete", "multi-discrete", "continuous"]

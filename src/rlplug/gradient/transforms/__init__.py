@@ -1,0 +1,1 @@
+"""`env.transforms`: TorchRL's transforms between an environment and an algorithm."""

@@ -1,0 +1,1 @@
+"""Hooks, the records that they return, and the registry of installed plugins."""

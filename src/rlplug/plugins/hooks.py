@@ -1,0 +1,62 @@
+"""The hooks that plugins implement."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pluggy
+
+from rlplug.plugins.records import CollectorPlugin
+
+if TYPE_CHECKING:
+    pass
+from rlplug.plugins.records import (
+    AdvisorPlugin,
+    AlgorithmPlugin,
+    BufferPlugin,
+    CommandPlugin,
+    CompilerPlugin,
+    EnvironmentPlugin,
+    NetworkPlugin,
+    RunnerPlugin,
+)
+
+API_VERSION = 1
+"""A plugin's module states the version that it was written for as `RLPLUG_API`."""
+hookimpl = pluggy.HookimplMarker("rlplug")
+_hookspec = pluggy.HookspecMarker("rlplug")
+
+
+class Hooks:
+    """Hooks only register. Each returns or yields records of its own kind."""
+
+    @_hookspec
+    def rlplug_algorithms(self) -> Iterable[AlgorithmPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_environments(self) -> Iterable[EnvironmentPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_networks(self) -> Iterable[NetworkPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_collectors(self) -> Iterable[CollectorPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_buffers(self) -> Iterable[BufferPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_runners(self) -> Iterable[RunnerPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_compilers(self) -> Iterable[CompilerPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_commands(self) -> Iterable[CommandPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_advisors(self) -> Iterable[AdvisorPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_recipes(self) -> Iterable[Path] | None:
+        """Folders of recipes."""

@@ -1,0 +1,137 @@
+"""Scores an agent on environments of its own."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean, pstdev
+from typing import Any
+
+import numpy as np
+
+from rlplug.contracts.agent import Agent
+from rlplug.contracts.environment import EnvironmentSource, VectorEnv, make_bound
+from rlplug.contracts.report import Episode, info_means
+from rlplug.recipe.setup import Setup
+from rlplug.recipe.validation import blame, evaluation_env_settings
+from rlplug.runs.saved_run import SavedRun
+from rlplug.system.machine import usable_cores
+from rlplug.system.randomness import private_randomness, seed_globally
+
+
+@dataclass(frozen=True)
+class Score:
+    returns: list[float]
+    lengths: list[int]
+    cut: int
+    """How many episodes ran into `evaluation.max_steps`."""
+    views: dict[str, float]
+    """What the environment makes of the mean, such as a normalised score, and its mean `info` values."""
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.returns)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "return_mean": self.mean,
+            "return_std": pstdev(self.returns),
+            **self.views,
+            "length_mean": fmean(self.lengths),
+            "episodes_cut": self.cut,
+            "returns": self.returns,
+            "lengths": self.lengths,
+        }
+
+    def __str__(self) -> str:
+        parts = [f"{self.mean:,.2f} +/- {pstdev(self.returns):,.2f} over {len(self.returns)} episodes"]
+        parts += [f"{self.cut} cut at evaluation.max_steps"] * bool(self.cut)
+        views = [
+            f"{name.replace('_', ' ')} {value:,.{0 if isinstance(value, int) else 2}f}"
+            for name, value in self.views.items()
+        ]
+        return ("\n  " if len(views) > 3 else ", ").join([", ".join(parts), *views])
+
+
+class Evaluator:
+    """Keeps its environments between evaluations, since some are slow to start."""
+
+    def __init__(self, setup: Setup, source: EnvironmentSource, on_frame: Any = None) -> None:
+        self.setup, self.source, self._on_frame = setup, source, on_frame
+        self.settings = setup.recipe.evaluation
+        self._env: VectorEnv | None = None
+        self._has_played = False
+
+    def open(self, is_first_copy: bool = True) -> VectorEnv:
+        if self._env is None:
+            source, is_given = self.source, "num_envs" in map(str.lower, self.settings.env)
+            count = min(
+                self.settings.episodes, source.settings.num_envs if is_given else source.evaluation_copies()
+            )
+            make = partial(source.make, count, cores=usable_cores(), training=False)
+            make = make if self._on_frame is None else partial(source.make_filmed, self._on_frame)
+            with private_randomness():
+                seed_globally(self.setup.seed("evaluation environments"))  # a constructor may draw a map
+                self._env = make_bound(make, self.setup.spaces.raw, is_first_copy)
+        return self._env
+
+    def final_score(self, agent: Agent, poll: Callable[[], None] = lambda: None) -> Score:
+        """On episodes that no earlier evaluation has chosen by, and that any later one can repeat."""
+        if self._has_played and self.source.may_remember_episodes:
+            self.close()
+        return self.score(agent, self.setup.seed("final evaluation"), poll)
+
+    def score(self, agent: Agent, seed: int, poll: Callable[[], None] = lambda: None) -> Score:
+        """`poll` is called at every step, and may raise to give up. Training's randomness is untouched."""
+        with private_randomness():
+            seed_globally(seed)
+            agent.watch(env := self.open())
+            self._has_played = True
+            episodes: list[Episode] = []
+            cut = 0
+            # Each environment plays one episode a round. Taking the first to finish would favour short ones.
+            while missing := self.settings.episodes - len(episodes):
+                finished, unfinished = self._round(env, agent, seed + len(episodes), missing, poll)
+                episodes += sorted(finished + unfinished, key=lambda episode: episode.env_index)
+                cut += len(unfinished)
+        returns = [episode.score for episode in episodes]
+        # A normalised score, or a count of wins, means nothing for games that were not played out.
+        views = info_means(episodes) if cut else self.source.describe_episodes(episodes)
+        return Score(returns, [episode.length for episode in episodes], cut, views)
+
+    def _round(
+        self, env: VectorEnv, agent: Agent, seed: int, wanted: int, poll: Callable[[], None]
+    ) -> tuple[list[Episode], list[Episode]]:
+        observation, first = env.restart(seed, for_one_episode=True), np.ones(env.num_envs, dtype=bool)
+        playing, finished = set(range(min(wanted, env.num_envs))), []
+        for _ in range(self.settings.max_steps):
+            poll()
+            if len(env.idle) + len(playing) < env.num_envs:
+                env.idle.update(set(range(env.num_envs)) - playing)
+            observation = {key: observation[key] for key in agent.spaces.fields if key in observation}
+            step = env.step_arrays(agent.act_batch(observation, first, self.settings.deterministic))
+            observation, first = step.observation, step.terminated | step.truncated
+            for episode in env.take_episodes():
+                if episode.env_index in playing:
+                    playing.remove(episode.env_index)
+                    finished.append(episode)
+            if not playing:
+                break
+        return finished, [env.tally.episode_so_far(index) for index in playing]
+
+    def close(self) -> None:
+        env, self._env = self._env, None
+        if env is not None:
+            env.close()
+
+
+def evaluate_saved(saved: SavedRun, on_frame: Any = None) -> Score:
+    """With nothing changed, this repeats the run's final evaluation."""
+    setup = Setup(recipe := saved.recipe(), saved.spaces)
+    source = saved.source(recipe, evaluation_env_settings(recipe, saved.draft))
+    with closing(Evaluator(setup, source, on_frame)) as evaluator:
+        with blame(saved.draft, "env.id"):
+            evaluator.open()
+        agent = saved.agent
+        with blame(saved.draft, "env.id"):
+            return evaluator.final_score(agent)
