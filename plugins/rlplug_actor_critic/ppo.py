@@ -82,9 +82,8 @@ class Ppo(GradientAlgorithm):
     @classmethod
     def weight_uses(cls, setup: Setup) -> int:
         """An LSTM takes a minibatch's sequences a step at a time, in products too small to share out."""
-        has_lstm = setup.recipe.network is not None and setup.recipe.network.settings.lstm
         rows = min(super().weight_uses(setup), setup.segment_size)
-        return ceil(rows / (setup.settings.sequence_steps if has_lstm else 1))
+        return ceil(rows / (setup.settings.sequence_steps if setup.memory_size else 1))
 
     def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         settings, team = self.settings, self.setup.team

@@ -13,7 +13,7 @@ class ReplayAlgorithm(GradientAlgorithm):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if setup.recipe.network is not None and setup.recipe.network.settings.lstm:
+        if setup.memory_size:
             raise UserError(
                 f"{setup.recipe.algorithm.name} learns from single transitions, which cannot train an LSTM",
                 "network.lstm",

@@ -44,8 +44,5 @@ class SequenceBuffer(UniformBuffer):
     @classmethod
     def bytes_besides_observations(cls, setup: Setup) -> int:
         """With a number for each choice of action, and the state of an actor's and a critic's LSTM."""
-        spaces, network = setup.spaces, setup.recipe.network
-        numbers = sum(spaces.action_counts or spaces.action.shape) + 4 * (
-            network.settings.lstm if network else 0
-        )
+        numbers = sum(setup.spaces.action_counts or setup.spaces.action.shape) + 4 * setup.memory_size
         return super().bytes_besides_observations(setup) + 4 * numbers

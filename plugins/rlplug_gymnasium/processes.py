@@ -1,6 +1,5 @@
 """Copies of an environment, each in a process of its own."""
 
-import multiprocessing
 import pickle
 import random
 import sys
@@ -14,33 +13,25 @@ import numpy as np
 from rlplug import (
     Array,
     Arrays,
+    Child,
     Spaces,
     Step,
     TrainingError,
     UserError,
-    follow_parent,
-    main_module,
     seed_globally,
 )
 from rlplug_gymnasium.copies import Batch, Copies, Outcome, open_batch
 from rlplug_gymnasium.maker import Maker
 
-EXIT_SECONDS = 5
-
 
 class Processes:
     def __init__(self, maker: Maker, count: int, masked: bool | None) -> None:
-        self._name, self._children = maker.settings.id, list[tuple[Any, Any]]()
-        context, pickled = multiprocessing.get_context("spawn"), cloudpickle.dumps(maker)
+        self._name, self._children = maker.settings.id, list[Child]()
+        pickled = cloudpickle.dumps(maker)
         try:
             for index in range(count):
-                ours, theirs = context.Pipe()
-                arguments = theirs, pickled, masked, (index, count), random.getrandbits(32)
-                process = context.Process(target=_serve, args=arguments, name="environment")
-                with main_module(None):
-                    process.start()
-                theirs.close()
-                self._children.append((process, ours))
+                arguments = pickled, masked, (index, count), random.getrandbits(32)
+                self._children.append(Child(f"A process of {self._name}", _serve, *arguments))
             self.spaces: Spaces
             (self.spaces, each), *others = self._replies()
             if any(spaces.differences(self.spaces) for spaces, _ in others):
@@ -94,30 +85,16 @@ class Processes:
 
     def close(self) -> None:
         children, self._children = self._children, []
-        for _, pipe in children:
-            pipe.close()  # the order to close the environment and exit
-        patience = EXIT_SECONDS
-        for process, _ in children:
-            process.join(patience)
-            patience = 0 if process.is_alive() else patience
-            process.kill()
-            process.join()
+        Child.end_all(children)
 
     def _ask(self, method: str, arguments: Any) -> None:
-        for (_, pipe), argument in zip(self._children, arguments, strict=True):
-            with suppress(ConnectionError):  # `_replies` says why
-                pipe.send((method, argument))
+        for child, argument in zip(self._children, arguments, strict=True):
+            child.send((method, argument))
 
     def _replies(self) -> list[Any]:
         replies = []
-        for process, pipe in self._children:
-            try:
-                replies.append(pipe.recv())
-            except (EOFError, ConnectionError):
-                process.join(EXIT_SECONDS)
-                raise TrainingError(
-                    f"A process of {self._name} died with exit code {process.exitcode}."
-                ) from None
+        for child in self._children:
+            replies.append(child.receive())
             if isinstance(replies[-1], Exception):
                 raise replies[-1]
         return replies
@@ -128,7 +105,6 @@ def _joined(parts: Any) -> Arrays:
 
 
 def _serve(pipe: Any, pickled_maker: bytes, masked: bool | None, place: tuple[int, int], seed: int) -> None:
-    follow_parent()
     try:
         maker = pickle.loads(pickled_maker)
         seed_globally(seed)

@@ -26,12 +26,12 @@ def interquartile_mean(scores: Floats, weights: Floats) -> Floats:
 
 def estimate(tasks: Sequence[ArrayLike]) -> Estimate:
     """Each task has the scores of its seeds, and weighs the same. Seeds are resampled within their task."""
-    strata, luck = [np.asarray(scores, float) for scores in tasks], np.random.default_rng(0)
+    strata, rng = [np.asarray(scores, float) for scores in tasks], np.random.default_rng(0)
     weights = np.concatenate([np.full(len(scores), 1 / len(scores)) for scores in strata])
     value = float(interquartile_mean(np.concatenate(strata), weights))
     if min(map(len, strata)) < 2:
         return Estimate(value, None, None)
-    resampled = np.hstack([luck.choice(scores, (RESAMPLES, len(scores))) for scores in strata])
+    resampled = np.hstack([rng.choice(scores, (RESAMPLES, len(scores))) for scores in strata])
     low, high = np.percentile(interquartile_mean(resampled, weights), [2.5, 97.5])
     return Estimate(value, float(low), float(high))
 

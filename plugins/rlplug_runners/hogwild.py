@@ -9,19 +9,18 @@ import gc
 import multiprocessing
 import os
 import sys
-import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from multiprocessing.connection import wait
 from typing import Any
 
 import cloudpickle
 
-from rlplug import Learner, Report, Runner, Team, TrainingError, follow_parent, main_module
+from rlplug import Child, Learner, Report, Runner, Team, TrainingError
 from rlplug_runners import HogwildSettings
 
-EXIT_SECONDS = 5
 POLL_SECONDS = 0.1
 
 
@@ -40,19 +39,11 @@ class HogwildRunner(Runner):
         self._counts = context.RawArray("q", settings.workers)
         self._beats = context.RawArray("q", settings.workers)
         self._stop = context.RawValue("b")
-        self._workers: dict[int, tuple[Any, Any]] = {}
+        self._workers = {
+            index: Child(f"Worker {index}", _work, self._counts, self._beats, self._stop, index)
+            for index in range(1, settings.workers)
+        }
         self._started = False
-        for index in range(1, settings.workers):
-            ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_work,
-                args=(theirs, self._counts, self._beats, self._stop, index),
-                name=f"worker {index}",
-            )
-            with main_module(None):
-                process.start()
-            theirs.close()
-            self._workers[index] = process, ours
 
     @classmethod
     def learners_per_rank(cls, settings: HogwildSettings) -> int:
@@ -84,18 +75,14 @@ class HogwildRunner(Runner):
 
     def close(self) -> None:
         self._stop.value = True  # ends a chunk that is under way
-        for process, pipe in self._workers.values():
-            pipe.close()
+        for worker in self._workers.values():
+            worker.pipe.close()  # so that they close their environments beside this process's
             if not self._started:
-                process.kill()
+                worker.process.kill()
         try:
             super().close()
         finally:
-            deadline = time.monotonic() + EXIT_SECONDS
-            for process, _ in self._workers.values():
-                process.join(deadline - time.monotonic())
-                process.kill()
-                process.join()
+            Child.end_all(self._workers.values())
 
     def _is_stopping(self) -> bool:
         if self._rank.is_stopping():
@@ -103,24 +90,20 @@ class HogwildRunner(Runner):
         return self._stop.value
 
     def _send(self, message: Any) -> None:
-        for _, pipe in self._workers.values():
-            with suppress(ConnectionError):  # `_receive` says why
-                pipe.send(message)
+        for worker in self._workers.values():
+            worker.send(message)
 
     def _receive(self) -> list[Any]:
         replies = []
-        for index, (process, pipe) in self._workers.items():
+        for index, worker in self._workers.items():
             try:
                 beats = self._beats[index]
-                while not pipe.poll(POLL_SECONDS):
+                while not wait([worker.pipe], POLL_SECONDS):
                     if beats != (beats := self._beats[index]):  # only a worker that steps shows life
                         self._is_stopping()
-                reply = pipe.recv()
-            except (EOFError, ConnectionError):
-                process.join(EXIT_SECONDS)
-                raise TrainingError(f"Worker {index} died with exit code {process.exitcode}.") from None
             except TrainingError as error:
                 raise TrainingError(f"Worker {index} does not answer. {error}") from None
+            reply = worker.receive()
             if isinstance(reply, _Failure):
                 raise TrainingError(f"Worker {index} failed:\n{reply}")
             replies.append(reply)
@@ -151,7 +134,6 @@ def _learn_until(learner: Learner, counts: Any, stop: Any, index: int, until: in
 
 
 def _work(pipe: Any, counts: Any, beats: Any, stop: Any, index: int) -> None:
-    follow_parent()
     warnings.simplefilter("ignore")  # worker 0 shows the same ones
     atexit.register(gc.freeze)  # a last search for cycles would keep the main process waiting
     from rlplug import GradientLearner  # noqa: F401 - seconds of importing, beside the main process's own

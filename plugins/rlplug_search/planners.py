@@ -77,15 +77,15 @@ class PlayoutAgent(SearchAgent):
         world, forest, settings = self.world, self._forest, self.settings
         self._roots[0] = world.root(start)
         clear(*forest.tree(0))
-        luck = generator(random.getrandbits(64))
+        rng = generator(random.getrandbits(64))
         if isinstance(world, TableWorld):
-            world.work.luck[:] = generator(random.getrandbits(64))
+            world.work.rng[:] = generator(random.getrandbits(64))
         if isinstance(settings, UctSettings):
             count = settings.simulations
         else:
             world.rules.load(world.work, self._roots, 0)
             count = settings.rollouts * world.rules.moves(world.work, self._moves)
-        world.drivers.simulate(forest, self._roots, world.work, self._moves, luck, count, self._how)
+        world.drivers.simulate(forest, self._roots, world.work, self._moves, rng, count, self._how)
         edges = forest.root_edges(0)
         thought = Thought.from_edges(edges, np.array([world.action(move) for move in edges["move"].tolist()]))
         if isinstance(settings, UctSettings):

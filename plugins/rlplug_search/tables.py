@@ -19,7 +19,7 @@ class Table(NamedTuple):
 
     here: Array
     """[1]: the working state."""
-    luck: Array
+    rng: Array
     unknown: Array
     """[2]: an action with a total weight below the first ends a simulation, and earns the second."""
     allowed: Array
@@ -50,7 +50,7 @@ def play(table: Table, move: int) -> tuple[float, int, int]:
     row, total = table.heads[table.here[0], move], table.totals[table.here[0], move]
     if total < table.unknown[0]:
         return table.unknown[1], -1, -1
-    left = uniform(table.luck) * total - table.weights[row]
+    left = uniform(table.rng) * total - table.weights[row]
     while left >= 0 and table.links[row] >= 0:
         row = table.links[row]
         left -= table.weights[row]
@@ -68,10 +68,10 @@ def moves(table: Table, out: Array) -> int:
 
 
 @kernel
-def pick(table: Table, luck: Array) -> int:
-    move = table.base[table.here[0], int(uniform(luck) * table.base.shape[1])]
+def pick(table: Table, rng: Array) -> int:
+    move = table.base[table.here[0], int(uniform(rng) * table.base.shape[1])]
     while move < 0 or not table.allowed[table.here[0], move]:
-        move = int(uniform(luck) * table.allowed.shape[1])
+        move = int(uniform(rng) * table.allowed.shape[1])
     return move
 
 

@@ -77,7 +77,7 @@ class GameWorld(World):
     def load(self, roots: list[Position], tree: int) -> int:
         self.game = roots[tree].game  # whose settings may differ from those that the agent was made with
         self.state, self.left = roots[tree].state, self.game.max_moves - len(roots[tree].history)
-        if self.game.has_chance:  # or the search would meet the game's own luck
+        if self.game.has_chance:  # or the search would meet the game's own random draws
             self.game.random.seed(random.getrandbits(64))
         if self.base:
             self.base.reset()

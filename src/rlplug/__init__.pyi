@@ -79,6 +79,7 @@ from .recipe.files import parse_assignment as parse_assignment
 from .recipe.setup import Setup as Setup
 from .runs.record import Run as Run
 from .runs.record import RunRecord as RunRecord
+from .system.children import Child as Child
 from .system.console import notice as notice
 from .system.console import say as say
 from .system.errors import Stopped as Stopped

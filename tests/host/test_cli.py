@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -101,3 +102,9 @@ def test_a_signal_saves_the_run_and_leaves_no_worker(shell, number):
         summary = json.loads(Path("run/summary.json").read_text())
         assert summary["status"] == "stopped"
         assert torch.load("run/checkpoints/latest.ckpt")["steps"] == summary["steps"]
+
+
+def test_runners_and_the_processes_of_environments_start_without_torch():
+    modules = "rlplug_runners.hogwild, rlplug_gymnasium.processes, rlplug.runs.record"
+    code = f"import sys, {modules}; print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

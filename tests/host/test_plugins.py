@@ -1,5 +1,7 @@
 """Packages from outside, found through real entry points by the installed command."""
 
+import inspect
+from rlplug.plugins import hooks
 import csv
 import json
 import math
@@ -17,6 +19,8 @@ import rlplug
 def rlplug_algorithms():
     yield rlplug.AlgorithmPlugin(name="a3c", summary="", implementation="x:y", actions=())
 """
+MANUAL = Path(__file__).parents[2].joinpath("docs/plugins.md").read_text(encoding="utf-8")
+EXAMPLES = re.findall(r"```python\n# (\w+)\.py\n(.*?)```(.*?)```sh\n(.*?)```", MANUAL, re.DOTALL)
 SPY = "run a2c --out run --set algorithm.name=spy --set run.steps=3200 --set trainer.accelerator=cpu"
 
 
@@ -98,9 +102,31 @@ def test_a_clash_stops_only_the_recipes_that_use_the_name(shell):
 
 
 def test_the_manuals_plugin_trains(shell):
-    page = Path(__file__).parents[2].joinpath("docs/plugins.md").read_text(encoding="utf-8")
-    hooks, algorithm = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]
-    shell.install("rlplug-cautious", hooks.replace("rlplug_cautious.algorithm", "cautious_algorithm"))
+    package, algorithm = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)[:2]
+    shell.install("rlplug-cautious", package.replace("rlplug_cautious.algorithm", "cautious_algorithm"))
     (shell.site / "cautious_algorithm.py").write_text(algorithm)
     shell("run a2c --set algorithm.name=cautious --set run.steps=400 --out run")
     assert summary()["plugins"]["algorithm"] == {"name": "cautious", "package": "rlplug-cautious"}
+
+
+def test_the_manual_has_an_example_of_every_hook():
+    assert set(re.findall(r"^def (rlplug_\w+)", MANUAL, re.MULTILINE)) == {
+        name for name, _ in inspect.getmembers(hooks.Hooks) if name.startswith("rlplug_")
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "source", "between", "commands"), EXAMPLES, ids=[it[0] for it in EXAMPLES])
+def test_the_manuals_examples_run(shell, name, source, between, commands):
+    if "--plugin" in commands:
+        Path(f"{name}.py").write_text(source)
+    else:
+        shell.install(name, source)
+    for recipe, path in re.findall(r"```toml\n(# (\S+):.*?)```", between, re.DOTALL):
+        (shell.site / path).parent.mkdir()
+        (shell.site / path).write_text(recipe)
+    done = [shell(line.removeprefix("rlplug ")) for line in commands.splitlines()]
+    assert [it.stderr for it in done] == [""] * len(done)
+    if name == "extras":
+        assert "Too short" in done[0].stdout
+        assert done[1].stdout == "1,040 steps\n"

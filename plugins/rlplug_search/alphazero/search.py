@@ -33,7 +33,7 @@ class Search:
         self._spare = Forest.make(1, self._kept + 1, width).tree(0)[:2]
         self.budgets, self._noise = np.zeros(trees, np.int64), np.zeros((trees, width))
         self._roots, self._moves = self.world.make_roots(trees), np.zeros(width + 1, np.int64)
-        self._luck = generator(random.getrandbits(64))
+        self._rng = generator(random.getrandbits(64))
         self._how = Puct(
             float(settings.c_puct),
             settings.unvisited == "parent",
@@ -75,7 +75,7 @@ class Search:
 
     def run_batch(self) -> None:
         world, leaves = self.world, self.leaves
-        arguments = self.forest, self._roots, world.work, self._moves, self._luck, self.budgets, self._noise
+        arguments = self.forest, self._roots, world.work, self._moves, self._rng, self.budgets, self._noise
         if count := world.drivers.gather(*arguments, leaves, self._how):
             began = time.perf_counter()
             with torch.inference_mode():
@@ -92,7 +92,7 @@ class Search:
 
     def think(self, positions: Sequence[Position]) -> list[Thought]:
         """Whole searches from scratch, for at most as many positions as there are trees."""
-        self._luck[:] = generator(random.getrandbits(64))
+        self._rng[:] = generator(random.getrandbits(64))
         self.leaves.keys.fill(0)  # so that a search does not depend on those before it
         self.budgets.fill(0)
         for tree, position in enumerate(positions):
@@ -113,7 +113,7 @@ class Search:
             "used": forest.used,
             "budgets": self.budgets,
             "noise": self._noise,
-            "luck": self._luck,
+            "luck": self._rng,
             "filled": filled,
             "keys": self.leaves.keys[filled],
             "answers": self.leaves.answers[filled],
@@ -130,7 +130,7 @@ class Search:
             return False
         forest = self.forest
         forest.used[:], self.budgets[:] = arrays["used"], arrays["budgets"]
-        self._noise[:], self._luck[:] = arrays["noise"], arrays["luck"]
+        self._noise[:], self._rng[:] = arrays["noise"], arrays["luck"]
         for rows, name, used in zip(forest, ("nodes", "edges"), forest.used.T, strict=False):
             for row, saved in zip(rows, np.split(arrays[name], used.cumsum()[:-1]), strict=True):
                 row[: len(saved)] = saved

@@ -19,7 +19,7 @@ def find_faults(game: Game) -> Iterator[str]:
 
 
 def _play(game: Game) -> Iterator[str]:
-    luck, finished = random.Random(0), 0
+    rng, finished = random.Random(0), 0
     planes, moves = game.permutations()
     if any(sorted(row) != list(range(table.shape[1])) for table in (planes, moves) for row in table):
         yield "has a symmetry that does not merely rearrange the observation and the moves."
@@ -29,7 +29,7 @@ def _play(game: Game) -> Iterator[str]:
             if position.observation.shape != game.spaces.observation_space.shape:
                 yield f"changes the shape of its observation after the moves {list(position.history)}."
             before = _seen(game, position)
-            after = position.play(luck.choice(position.moves))
+            after = position.play(rng.choice(position.moves))
             if _seen(game, position) != before:
                 yield "changes a state in `play`, which should make a new one."
             position = after

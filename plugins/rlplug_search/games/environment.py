@@ -79,10 +79,10 @@ class Matches(VectorEnv):
             self.numbers[index], self._upcoming_number = self._upcoming_number, self._upcoming_number + 1
         for attempt in range(TRIES):
             for index in waiting:
-                luck = random.Random(self.numbers[index] // 2 * TRIES + attempt)
-                position = self.game.new(luck.getrandbits(32))
+                rng = random.Random(self.numbers[index] // 2 * TRIES + attempt)
+                position = self.game.new(rng.getrandbits(32))
                 while len(position.history) < self.opening_moves and position.moves:
-                    position = position.play(luck.choice(position.moves))
+                    position = position.play(rng.choice(position.moves))
                 self.positions[index] = position
             self._reply(waiting)
             if not (waiting := [index for index in waiting if self.positions[index].result is not None]):

@@ -71,7 +71,7 @@ class Game(EnvironmentSource):
         return Spaces(Box(-np.inf, np.inf, shape, np.float32), Discrete(self.move_count), masked=True)
 
     def new(self, seed: int | None = None) -> "Position":
-        """The first position. `seed` fixes the luck of the whole game."""
+        """The first position. `seed` fixes every random event of the game."""
         seed = random.getrandbits(32) if seed is None and self.has_chance else seed or 0
         if self.has_chance:
             self.random.seed(seed)

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from torch import Tensor
-
 from rlplug.contracts.model import Model
 from rlplug.contracts.report import Report
 from rlplug.system.errors import UserError

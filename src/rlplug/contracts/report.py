@@ -7,12 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rlplug.system.errors import TrainingError
-
-if TYPE_CHECKING:
-    pass
 
 
 class Episode(NamedTuple):

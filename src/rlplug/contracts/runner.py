@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
+from rlplug.contracts.learner import Learner, Team
 from rlplug.contracts.model import Model
 from rlplug.contracts.report import Report
-
-if TYPE_CHECKING:
-    pass
-from rlplug.contracts.learner import Learner, Team
 
 
 class Runner(ABC):

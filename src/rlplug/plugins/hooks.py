@@ -2,18 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pluggy
 
-from rlplug.plugins.records import CollectorPlugin
-
-if TYPE_CHECKING:
-    pass
 from rlplug.plugins.records import (
     AdvisorPlugin,
     AlgorithmPlugin,
     BufferPlugin,
+    CollectorPlugin,
     CommandPlugin,
     CompilerPlugin,
     EnvironmentPlugin,

@@ -85,6 +85,9 @@ class Recipe:
                 tables[name] = _plain(table)
         return tables
 
+    def by_dotted_key(self) -> dict[str, Any]:
+        return {f"{table}.{key}": it for table, keys in self.tables().items() for key, it in keys.items()}
+
     def metric_names(self) -> list[str]:
         names = list(FIRST_COLUMNS)
         for choice in filter(None, (self.algorithm, self.runner, self.env)):

@@ -34,6 +34,11 @@ class Setup:
         return int(self.recipe.env.settings.num_envs * self.settings.segment_steps)
 
     @property
+    def memory_size(self) -> int:
+        """The cells of the network's LSTM, or 0."""
+        return self.recipe.network.settings.lstm if self.recipe.network else 0
+
+    @property
     def cores(self) -> int:
         """One learner's share of this machine."""
         recipe = self.recipe

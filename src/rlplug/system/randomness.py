@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and torch."""
+"""The global random generators of Python, NumPy and torch. A process without torch stays without it."""
 
 import random
 import sys
@@ -7,13 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 
 
 def seed_globally(seed: int) -> None:
-    """Many environments draw from the global generators. A process without torch stays without it."""
-    import numpy as np
-
+    """Many environments draw from the global generators."""
     random.seed(seed)
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):
@@ -22,18 +19,31 @@ def seed_globally(seed: int) -> None:
 
 def random_state() -> dict[str, Any]:
     """The global generators, as tensors and plain data."""
+    import torch
+
     name, key, *rest = np.random.get_state()
     state: dict[str, Any] = {"python": random.getstate(), "numpy": [name, np.asarray(key).tolist(), *rest]}
     state["torch"] = torch.get_rng_state()
-    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+    return state | {kind: module.get_rng_state() for kind, module in _gpus_in_use().items()}
 
 
 def set_random_state(state: dict[str, Any]) -> None:
+    import torch
+
     random.setstate(state["python"])
     np.random.set_state(tuple(state["numpy"]))
     torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(state["cuda"])
+    for kind, module in _gpus_in_use().items():
+        if kind in state:
+            module.set_rng_state(state[kind])
+
+
+def _gpus_in_use() -> dict[str, Any]:
+    """Asking CUDA for its generator would start it, in a process that may never need it."""
+    import torch
+
+    in_use = {"cuda": torch.cuda.is_initialized(), "mps": torch.backends.mps.is_available()}
+    return {kind: getattr(torch, kind) for kind, is_used in in_use.items() if is_used}
 
 
 @contextmanager

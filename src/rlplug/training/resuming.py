@@ -71,10 +71,7 @@ def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: boo
 
 
 def _differences(before: Recipe, after: Recipe) -> list[tuple[str, Any, Any]]:
-    old, new = (
-        {f"{table}.{key}": value for table, keys in recipe.tables().items() for key, value in keys.items()}
-        for recipe in (before, after)
-    )
+    old, new = before.by_dotted_key(), after.by_dotted_key()
     return [(key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)]
 
 
