@@ -4,10 +4,11 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # The release that development uses. `make test VENV=/tmp/old TORCH=2.11.0` tries another.
 TORCH ?= 2.13.0
 RECIPE ?= recipes/a3c.toml
+DEVICE ?= cuda
 # The tests start dozens of processes, which would each compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint pytest test-slow docs benchmark
+.PHONY: run test lint pytest test-slow docs benchmark gpu-check
 
 run: $(VENV)/.installed
 	$(BIN)/rlplug run $(RECIPE)
@@ -26,6 +27,9 @@ pytest:
 
 test-slow: $(VENV)/.installed-tests
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
+
+gpu-check: $(VENV)/.installed-tests
+	$(BIN)/python tests/gpu_check.py --device $(DEVICE)
 
 docs: $(VENV)/.installed
 	$(BIN)/rlplug describe > docs/settings.md

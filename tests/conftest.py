@@ -9,6 +9,7 @@ from pathlib import Path
 import gymnasium
 import pytest
 import torch
+from gymnasium import spaces
 from hypothesis import settings
 
 import rlplug
@@ -19,6 +20,7 @@ from rlplug.plugins.registry import installed
 from rlplug.recipe.validation import read_draft
 from rlplug.training.job import prepare
 from rlplug_collectors.vector import VectorCollector
+from varied_recipes import ALGORITHMS, BOTH
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -178,3 +180,26 @@ def collector_of():
 def here(monkeypatch, request):
     """Lets a recipe name the test's own module as "here"."""
     monkeypatch.setitem(sys.modules, "here", request.module)
+
+
+@pytest.fixture
+def varied(register):
+    """The changes for one of `varied_recipes.ALGORITHMS`."""
+
+    def of(name):
+        action_space = spaces.Box(-2, 2, (2,)) if name in ("sac", "td3") else spaces.MultiDiscrete([2, 3])
+        return {
+            "algorithm": {"name": name, "normalize_rewards": True, **ALGORITHMS[name]},
+            "env": {
+                "id": register(observation_space=BOTH, action_space=action_space, target=1),
+                "num_envs": 4,
+            },
+            "network": {
+                "name": "a3c-cnn",
+                "hidden": [16],
+                "normalize": True,
+                "lstm": 4 * (name in ("a2c", "acer")),
+            },
+        }
+
+    return of

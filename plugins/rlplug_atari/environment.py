@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -85,7 +86,10 @@ class AtariEnv(VectorEnv):
         # Users pass stacks to `Agent.act` as ale-py and Gymnasium make them, with the frames first.
         stacks = Box(0, 255, (frames, size, size), np.uint8)
         super().__init__(Spaces(stacks, emulators.single_action_space, frames), num_envs)
-        self._stacker = Stacker(height, width, size, frames)
+        # With few cores, or few copies, handing work to a thread costs more than it saves.
+        self._in_thread = cores >= 4 and num_envs >= 4
+        self._stacker = Stacker(height, width, size, frames, cores if self._in_thread else 1)
+        self._receiver = ThreadPoolExecutor(1, "emulators")
         self.emulators: Any = emulators
         self._clips = training and settings.clip_rewards
         self._ends_lives = training and settings.terminal_on_life_loss
@@ -97,13 +101,18 @@ class AtariEnv(VectorEnv):
         return {"pixels": self._stacks}
 
     def step_arrays(self, actions: Array) -> Step:
-        self.send(actions)
-        return self.receive()
+        self.emulators.send(actions)
+        return self._finish_step()
 
     def send(self, actions: Array) -> None:
         self.emulators.send(actions)
+        if self._in_thread:
+            self._next_step = self._receiver.submit(self._finish_step)
 
     def receive(self) -> Step:
+        return self._next_step.result() if self._in_thread else self._finish_step()
+
+    def _finish_step(self) -> Step:
         screens, rewards, terminated, truncated, info = self.emulators.recv()
         over, final = terminated | truncated, {}
         for index in over.nonzero()[0].tolist():
@@ -123,6 +132,8 @@ class AtariEnv(VectorEnv):
         )
 
     def close(self, *, raise_if_closed: bool = True) -> None:
+        self._receiver.shutdown()
+        self._stacker.close()
         self.emulators = None  # ale-py stops its threads only when the object is freed
         super().close()
 

@@ -15,7 +15,7 @@ from platformdirs import user_cache_path
 from torch import Tensor, fx
 
 from rlplug import Function, Recording, notice, safe_python_path
-from rlplug_compilers.cuda_graph import Replayed
+from rlplug_compilers.cuda_graph import Replayed, is_all_on_cuda
 from rlplug_compilers.mkl import turn_narrow_products
 
 OPTIONS = {"fallback_random": True}  # torch's own draws, so that a seed means what it does in plain code
@@ -23,7 +23,7 @@ OPTIONS = {"fallback_random": True}  # torch's own draws, so that a seed means w
 
 def compile_natively(recording: Recording) -> Function | None:
     graph, captured = recording.module(), recording.captured
-    if recording.examples[0].is_cuda:
+    if is_all_on_cuda(recording):
         compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=dict(OPTIONS))
         return Replayed(torch.no_grad()(lambda inputs: compiled(*inputs, *captured)), recording)
     if not recording.examples[0].is_cpu:

@@ -19,7 +19,7 @@ HELP = "Type a move, or one of: moves, hint, undo, quit."
 def load_player(run: Path, simulations: int | None, files: list[Path] | None, trust: bool) -> Any:
     key = "rollouts" if "rollouts" in RunRecord(run).recipe.get("algorithm", {}) else "simulations"
     overrides = {f"algorithm.{key}": simulations} if simulations else {}
-    agent = load(run, overrides=overrides, plugins=files or [], trust=trust)
+    agent = load(run, overrides=overrides, plugins=files or [], trust=trust, device="auto")
     if getattr(agent, "game", None) is None:
         raise UserError(f"{run} is not a run of alphazero, uct or rollout on a game.")
     return agent

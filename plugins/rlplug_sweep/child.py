@@ -1,6 +1,5 @@
 """What runs in the forked processes."""
 
-import multiprocessing
 import os
 import signal
 import sys
@@ -26,14 +25,16 @@ def plan(pipe: Any, recipes: list[dict[str, Any]], files: list[Path]) -> None:
             pipe.send(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
 
 
-def train(tables: dict[str, Any], folder: Path, files: list[Path], cores: int, gpus: list[str]) -> None:
+def train(
+    lifeline: Any, tables: dict[str, Any], folder: Path, files: list[Path], cores: int, gpus: list[str]
+) -> None:
     """Its output goes to the end of output.log. It exits as `rlplug run` would."""
     _leave_signals_to_the_sweep()
     os.environ.update(RLPLUG_CORES=str(cores), CUDA_VISIBLE_DEVICES=",".join(gpus))
     with (folder / "output.log").open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    threading.Thread(target=_stop_when_cut, args=(lifeline,), daemon=True).start()
     try:
         run(tables, plugins=files, out=folder, resume=True)
     except Stopped as stop:
@@ -52,10 +53,8 @@ def _leave_signals_to_the_sweep() -> None:
         os.setpgid(0, 0)
 
 
-def _stop_with_parent() -> None:
-    """If the sweep is killed, the run saves itself and ends."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    with suppress(OSError):
-        os.kill(os.getpid(), signal.SIGTERM)
+def _stop_when_cut(lifeline: Any) -> None:
+    """The sweep closes it to stop this run, and so does the sweep's death."""
+    with suppress(EOFError, OSError):
+        lifeline.recv()
+    signal.raise_signal(signal.SIGTERM)

@@ -21,8 +21,13 @@ class Job:
     folder: Path
     plan: Plan | None = None
     process: Any = None
+    lifeline: Any = None
+    """A pipe whose closing has the run save itself and end. On Windows a signal would only kill it."""
     cores: int = 0
     gpus: list[str] = field(default_factory=list)
+
+    def stop(self) -> None:
+        self.lifeline.close()
 
     @property
     def least_cores(self) -> int:
@@ -89,7 +94,11 @@ class Pool:
         )
 
     def start(self, job: Job) -> None:
-        job.process = self._start(child.train, job.tables, job.folder, self.files, job.cores, job.gpus)
+        theirs, job.lifeline = self.context.Pipe(duplex=False)
+        job.process = self._start(
+            child.train, theirs, job.tables, job.folder, self.files, job.cores, job.gpus
+        )
+        theirs.close()
         self.running.append(job)
 
     def ended(self, seconds: float) -> list[Job]:
@@ -97,6 +106,8 @@ class Pool:
         wait([job.process.sentinel for job in self.running], seconds)
         ended = [job for job in self.running if job.process.exitcode is not None]
         self.running = [job for job in self.running if job not in ended]
+        for job in ended:
+            job.stop()
         return ended
 
     def _start(self, function: Any, *arguments: Any) -> Any:

@@ -81,7 +81,7 @@ class Sweeper:
             self._tell(job, "pruned")
         elif job in self.pool.running and job not in self._pruned:
             self._pruned.add(job)
-            job.process.terminate()
+            job.stop()
 
     def run(self, between: Callable[[], None] = lambda: None) -> None:
         """`between` may add and prune jobs."""
@@ -109,7 +109,7 @@ class Sweeper:
             (job.folder / ASKED).write_text(json.dumps(dotted(job.tables), indent=1, default=str), "utf-8")
         self.pool.start(job)
         if self.signal:  # it came while this one was not yet among the running
-            job.process.terminate()
+            job.stop()
 
     def _close(self, job: Job) -> None:
         code = job.process.exitcode
@@ -147,5 +147,5 @@ class Sweeper:
             if self.signal and number == signal.SIGINT:
                 job.process.kill()
             else:
-                job.process.terminate()
+                job.stop()
         self.signal = self.signal or number

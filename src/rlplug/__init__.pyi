@@ -55,6 +55,8 @@ from .gradient.algorithm import GradientAlgorithm as GradientAlgorithm
 from .gradient.learner import GradientLearner as GradientLearner
 from .gradient.objective import Objective as Objective
 from .gradient.optimizers import optimizer_step as optimizer_step
+from .gradient.recording.function import recorded as recorded
+from .gradient.transfers import host_copy as host_copy
 from .gradient.trunk import KeptReLU as KeptReLU
 from .gradient.trunk import Preprocessor as Preprocessor
 from .gradient.trunk import Trunk as Trunk
@@ -103,3 +105,4 @@ from .system.secrets import shareable as shareable
 from .system.secrets import variables_in as variables_in
 from .system.secrets import with_variables as with_variables
 from .system.spreadsheets import Spreadsheet as Spreadsheet
+from .system.watchdog import still_working as still_working

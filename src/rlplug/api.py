@@ -144,11 +144,17 @@ def load(
     env: Callable[..., Any] | None = None,
     plugins: Iterable[PluginSource] = (),
     trust: bool = False,
+    device: str = "cpu",
 ) -> "Agent":
-    """The agent of a run folder: by default the best, or the latest if none has been evaluated yet."""
+    """The agent of a run folder: by default the best, or the latest if none has been evaluated yet.
+
+    With `device="auto"` it plays on a GPU if its run had one, and this machine has one too.
+    """
     asked = read_draft({}, plugins=plugins, env=env)
     with quiet_libraries():
-        return open_run(Path(run), checkpoint, asked, trust, {"overrides": overrides or {}}).agent
+        return open_run(Path(run), checkpoint, asked, trust, {"overrides": overrides or {}}).make_agent(
+            device
+        )
 
 
 def evaluate(

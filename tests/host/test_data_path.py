@@ -91,7 +91,10 @@ def test_a_network_may_ask_for_the_parts(register, name):
     "changes",
     [
         {"collector__name": "torchrl", "network__lstm": 4},
-        {"algorithm": {"name": "dqn", "n_step": 3, **EARLY}, "buffer": {"name": "torchrl", "capacity": 150}},
+        {
+            "algorithm": {"name": "dqn", "n_step": 3, "segment_steps": 1, **EARLY},
+            "buffer": {"name": "torchrl", "capacity": 150},
+        },
         {"algorithm": {"name": "acer", "learning_starts": 40, "segment_steps": 5}, "buffer__name": "torchrl"},
         {
             "algorithm": {"name": "sac", "steps_per_update": 8, **EARLY},

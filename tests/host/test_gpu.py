@@ -1,6 +1,5 @@
 """The GPU path. Tests marked `gpu` need a CUDA device; the others check what they can without one."""
 
-import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -10,45 +9,12 @@ from torch.utils._pytree import tree_leaves
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import rlplug
+from varied_recipes import ALGORITHMS, BOTH
 
-IMAGE = spaces.Box(0, 255, (40, 40, 3), np.uint8)
-BOTH = spaces.Dict(eye=IMAGE, speed=spaces.Box(-1, 1, (2,)))
-EARLY = {"learning_starts": 16, "batch_size": 16}
-ALGORITHMS = {
-    "a2c": {"lr_schedule": "linear"},
-    "ppo": {"segment_steps": 8, "batch_size": 16, "epochs": 2, "clip_schedule": "linear"},
-    "reinforce": {"segment_steps": 4},
-    "acer": {"learning_starts": 16, "segment_steps": 4},
-    "dqn": EARLY | {"target_period": 16, "pop_art_rate": 0.1},
-    "rainbow": EARLY | {"target_period": 16},
-    "sac": EARLY | {"steps_per_update": 4},
-    "td3": EARLY | {"steps_per_update": 4},
-}
 CUDA = rlplug.Team(device="cuda:0")
 
 
 gpu = pytest.mark.gpu
-
-
-@pytest.fixture
-def changes(register):
-    def of(name):
-        action_space = spaces.Box(-2, 2, (2,)) if name in ("sac", "td3") else spaces.MultiDiscrete([2, 3])
-        return {
-            "algorithm": {"name": name, "normalize_rewards": True, **ALGORITHMS[name]},
-            "env": {
-                "id": register(observation_space=BOTH, action_space=action_space, target=1),
-                "num_envs": 4,
-            },
-            "network": {
-                "name": "a3c-cnn",
-                "hidden": [16],
-                "normalize": True,
-                "lstm": 4 * (name in ("a2c", "acer")),
-            },
-        }
-
-    return of
 
 
 class OneDevice(TorchDispatchMode):
@@ -72,13 +38,13 @@ def record_updates(learner, steps):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_an_update_keeps_to_its_device_and_reads_no_value_back(make_learner, changes, name, monkeypatch):
+def test_an_update_keeps_to_its_device_and_reads_no_value_back(make_learner, varied, name, monkeypatch):
     """The meta device has no values to read, and refuses to mix with other devices."""
-    calls = record_updates(make_learner(**changes(name), run__compile="off"), 32)
+    calls = record_updates(make_learner(**varied(name), run__compile="off"), 32)
     with monkeypatch.context() as patch:  # TorchRL's constructors test their own arguments
         truth = torch.Tensor.__bool__
         patch.setattr(torch.Tensor, "__bool__", lambda it: name == "ppo" if it.is_meta else truth(it))
-        learner = make_learner(rlplug.Team(device="meta"), **changes(name), run__compile="off")
+        learner = make_learner(rlplug.Team(device="meta"), **varied(name), run__compile="off")
     batches = [(batch.to("meta"), objective) for batch, objective in calls[-2:]]
     seen = batches[0][0].reshape(-1).select(*learner.setup.spaces.fields, "is_init", strict=False)
     with OneDevice(), set_exploration_type(ExplorationType.RANDOM):
@@ -88,8 +54,8 @@ def test_an_update_keeps_to_its_device_and_reads_no_value_back(make_learner, cha
     assert all(update.state.mean.is_meta for update in learner.updates)
 
 
-def test_mixed_precision_lowers_only_the_trunk(make_learner, changes):
-    learner = make_learner(**changes("ppo"), trainer__precision="bf16-mixed", run__compile="off")
+def test_mixed_precision_lowers_only_the_trunk(make_learner, varied):
+    learner = make_learner(**varied("ppo"), trainer__precision="bf16-mixed", run__compile="off")
     types = []
     layer = learner.algorithm.policy[0][0].network.layers[0]
     layer.register_forward_hook(lambda module, inputs, output: types.append(output.dtype))
@@ -103,9 +69,9 @@ def test_mixed_precision_lowers_only_the_trunk(make_learner, changes):
 @gpu
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_replayed_graphs_learn_what_plain_pytorch_does_without_waiting_for_the_device(
-    make_learner, changes, name
+    make_learner, varied, name
 ):
-    settings = changes(name) | {"trainer__accelerator": "cuda", "algorithm__optimizer": "sgd"}
+    settings = varied(name) | {"trainer__accelerator": "cuda", "algorithm__optimizer": "sgd"}
     calls = record_updates(make_learner(CUDA, **settings, run__compile="trace"), 160)
     weights = []
     for mode in ("off", "trace"):
@@ -195,7 +161,32 @@ def test_an_asynchronous_recipe_runs_its_workers_on_the_gpu():
 
 
 @gpu
-def test_a_run_on_the_gpu_resumes_with_its_buffer(train, changes):
-    path = train(**changes("rainbow"), trainer__accelerator="cuda", buffer__storage="device").path
+def test_a_run_on_the_gpu_resumes_with_its_buffer(train, varied):
+    path = train(**varied("rainbow"), trainer__accelerator="cuda", buffer__storage="device").path
     assert rlplug.resume(path, {"run.steps": 800}, quiet=True).summary["steps"] == 800
     assert torch.load(path / "checkpoints/latest.ckpt")["learner"]["buffer"]["_storage"]["total"] == 800
+
+
+@gpu
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
+def test_a_run_on_the_gpu_repeats(train, varied, name):
+    settings = varied(name) | {"trainer__accelerator": "cuda"}
+    first, second = (train(**settings).agent.state_dict() for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@gpu
+def test_self_play_and_its_agent_run_on_the_gpu():
+    changes = {"trainer.accelerator": "cuda", "run.steps": 2000, "evaluation.episodes": 4}
+    path = rlplug.run("alphazero", changes, quiet=True).path
+    here, there = rlplug.load(path), rlplug.load(path, device="auto")
+    assert next(there.network.parameters()).is_cuda
+    assert there.value(there.game.new()) == pytest.approx(here.value(here.game.new()), abs=0.3)
+
+
+@gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_keep_equal_weights(train):
+    path = train(trainer__accelerator="cuda", trainer__devices=2).path
+    first, second = (it["state"] for it in torch.load(path / "checkpoints/latest.ckpt")["learners"])
+    torch.testing.assert_close(first["optimizers"], second["optimizers"], rtol=0, atol=0)

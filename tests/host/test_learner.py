@@ -151,3 +151,10 @@ def test_a_large_root_is_right_for_zeros_and_subnormal_numbers(derive):
     numbers = torch.cat([torch.logspace(-44, 38, 2**17), torch.tensor([0, torch.inf])])
     traced = derive(lambda inputs: [inputs[0].sqrt(), inputs[0].clone().sqrt_()], compiler="mkl")
     torch.testing.assert_close(list(traced([numbers])), [numbers.sqrt()] * 2, rtol=3e-7, atol=0)
+
+
+def test_minibatches_of_two_sizes_are_both_recorded(make_learner):
+    learner = make_learner(algorithm={"name": "ppo", "segment_steps": 11, "batch_size": 6}, env__num_envs=1)
+    learner.advance(0, 22)
+    assert [it.compiler for it in learner.updates[0].part.functions] == ["tape", "tape"]
+    assert learner.updates[0].part.is_recorded

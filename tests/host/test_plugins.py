@@ -1,8 +1,7 @@
 """Packages from outside, found through real entry points by the installed command."""
 
-import inspect
-from rlplug.plugins import hooks
 import csv
+import inspect
 import json
 import math
 import re
@@ -10,6 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from rlplug.plugins import hooks
 
 SOURCE = Path(__file__).with_name("outside_plugin.py").read_text()
 CLASH = """

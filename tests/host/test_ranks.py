@@ -38,6 +38,15 @@ def free_port():
         return server.getsockname()[1]
 
 
+def srun_tasks(shell):
+    """What `srun -n 2` sets, inside a larger `salloc`."""
+    step = {"NTASKS": 2, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 1, "STEP_TASKS_PER_NODE": 2, "NODEID": 0}
+    step |= {"STEP_NODELIST": "127.0.0.1", "STEP_ID": 0, "JOB_ID": 1, "JOB_NAME": "interactive", "NNODES": 3}
+    common = shell.environment | {f"SLURM_{key}": str(it) for key, it in step.items()}
+    common["MASTER_PORT"] = str(free_port())
+    return [common | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
+
+
 def finish(*processes):
     outputs = [process.communicate(timeout=240) for process in processes]
     assert [process.returncode for process in processes] == [0] * len(processes), outputs
@@ -78,19 +87,7 @@ def test_algorithms_whose_updates_vary_stay_in_lockstep_under_slurm(shell):
     cases = {"reinforce": short, "acer": early, "td3": early, "rainbow": early}
     cases["ppo"] = short | {"algorithm.max_kl": 0.002}
     script = EVERY_ALGORITHM.format(cases=list(cases.items()), ports=[free_port() for _ in cases])
-    job = {
-        "SLURM_NTASKS": "2",
-        "SLURM_STEP_NUM_TASKS": "2",
-        "SLURM_NTASKS_PER_NODE": "2",
-        "SLURM_NODEID": "0",
-    }
-    job |= {
-        "SLURM_NODELIST": "127.0.0.1",
-        "SLURM_JOB_ID": "1",
-        "SLURM_JOB_NAME": "job",
-        "SLURM_CPUS_PER_TASK": "1",
-    }
-    tasks = (shell.environment | job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01")
+    tasks = srun_tasks(shell)
     finish(
         *[subprocess.Popen([sys.executable, "-c", script], env=it, stderr=subprocess.PIPE) for it in tasks]
     )
@@ -127,3 +124,74 @@ def test_a_recipe_that_contradicts_the_launcher_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(rlplug.UserError, match="has started 2 processes, and this job has 3 ranks"):
         rlplug.run("ppo", {"trainer.devices": 3})
+
+
+ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
+STEP = ALLOCATION | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "2"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "changes", "line"),
+    [
+        (ALLOCATION, {"devices": 2, "num_nodes": 2}, "nothing has started.*srun -N 2 --ntasks-per-node=2"),
+        ({}, {"num_nodes": 2}, "nothing has started.*torchrun --nnodes 2 --nproc-per-node 1"),
+        (STEP | {"SLURM_STEP_TASKS_PER_NODE": "3,1"}, {}, "unevenly.*srun -N 2 --ntasks-per-node=2"),
+        (STEP, {"devices": 4}, "started 4 processes.*8 ranks.*srun -N 2 --ntasks-per-node=4"),
+        (STEP, {"devices": 4, "num_nodes": 1}, "srun -N 1 --ntasks-per-node=4"),
+    ],
+)
+def test_a_job_that_would_wait_for_ever_is_told_how_to_start(monkeypatch, variables, changes, line):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(rlplug.UserError, match=line):
+        rlplug.run("ppo", {"trainer": changes})
+
+
+def test_an_independent_task_of_srun_writes_its_own_events(shell):
+    shell.environment = srun_tasks(shell)[1] | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "2"}
+    shell(f"run a2c {CPU} --set trainer.devices=1 --set run.steps=400 --out run")
+    assert sum(it.stat().st_size for it in Path("run/tensorboard").glob("events*")) > 500
+
+
+STUCK = """
+import signal, time
+from lightning.pytorch import Callback
+
+class Stuck(Callback):
+    "One rank fails, while the other waits where no signal reaches it, as in one of NCCL's collectives."
+
+    def __init__(self, failing):
+        self.failing = failing
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 2 and trainer.global_rank == self.failing:
+            raise ZeroDivisionError("planted")
+        if trainer.global_step == 2:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+            time.sleep(1000)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("failing", "is_srun"), [(1, False), (0, False), (1, True)])
+def test_one_ranks_error_ends_the_job_with_its_traceback(shell, failing, is_srun):
+    Path("stuck.py").write_text(STUCK)
+    line = f"run a2c {CPU} --out run --set trainer.devices=2 --set"
+    processes = []
+    for variables in srun_tasks(shell) if is_srun else [shell.environment]:
+        shell.environment = variables
+        processes.append(shell.start(line, f'trainer.callbacks={{name="stuck:Stuck",failing={failing}}}'))
+    errors = [it.communicate(timeout=120)[1] for it in processes]  # which waits for a child's pipe too
+    assert [it.returncode for it in processes] == [1] * len(processes)
+    assert 'raise ZeroDivisionError("planted")' in errors[0]
+    assert "planted" in json.loads(Path("run/summary.json").read_text())["error"]
+
+
+@pytest.mark.slow
+def test_tasks_with_different_recipes_are_not_joined_into_one_job(shell):
+    processes = []
+    for seed, variables in enumerate(srun_tasks(shell)):
+        shell.environment = variables
+        processes.append(shell.start(f"run a2c {CPU} --seed {seed} --out run{seed}"))
+    assert all("differ in run.seed" in it.communicate(timeout=120)[1] for it in processes)
+    assert not list(Path().glob("run?"))

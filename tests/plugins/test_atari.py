@@ -106,3 +106,14 @@ def test_scores_of_whole_games_are_normalised_between_random_and_human_play(trai
     for cut in ({"evaluation.max_steps": 10}, {"env.max_frames": 40}):
         score = rlplug.evaluate(run.path, overrides=cut)
         assert score["return_mean"] == 0 and "human_normalized_percent" not in score
+
+
+def test_screens_are_the_same_when_threads_shrink_them():
+    source, actions = AtariSource(AtariSettings(id="ALE/Breakout-v5", max_frames=100)), np.arange(9) % 4
+    plain, threaded = (source.make(9, cores=cores, training=True) for cores in (1, 4))
+    np.testing.assert_equal(threaded.restart(0), plain.restart(0))
+    for _ in range(40):
+        threaded.send(actions)
+        np.testing.assert_equal(plain.step_arrays(actions), threaded.receive())
+    assert threaded.take_episodes() == plain.take_episodes() != []
+    threaded.close()

@@ -56,7 +56,8 @@ class AlphaZeroAgent(SearchAgent):
 
     def _glance(self, observation: Arrays) -> Thought:
         with torch.inference_mode():
-            logits, value = self.network(torch.from_numpy(observation["observation"])[None])
+            planes = torch.from_numpy(observation["observation"])[None].to(self.network.device)
+            logits, value = (it.cpu() for it in self.network(planes))
         moves = np.flatnonzero(observation.get("action_mask", np.ones(logits.shape[1])))
         priors = logits[0, moves].double().softmax(0).numpy()
         return Thought(moves, priors, np.full(len(moves), float(value)), int(priors.argmax()))

@@ -25,7 +25,7 @@ class AlphaZeroLearner(Learner):
     def __init__(self, setup: Setup, game: Game) -> None:
         self.setup, self.settings, self.game = setup, setup.settings, game
         team, settings, mode = setup.team, setup.settings, setup.recipe.run.compile
-        self.network = PolicyAndValue(setup).to(team.device)
+        self.network = PolicyAndValue(setup)
         self.objective = Objective(setup, self.network.parameters()).to(team.device)
         loss = AlphaZeroLoss(self.network, settings.weight_decay)
         self.update = Update(loss, self.objective, "off" if mode == "auto" else mode, team)
@@ -138,7 +138,6 @@ class AlphaZeroLearner(Learner):
             challenger.watch(env)
             observation = env.restart(seed)
             while len(env.idle) < games:
-                self.setup.team.is_stopping()
                 observation = env.step_arrays(
                     challenger.act_batch(observation, np.ones(games), True)
                 ).observation

@@ -41,6 +41,10 @@ class PolicyAndValue(nn.Module):
         hidden = settings.value_hidden
         self.value = nn.Sequential(nn.Linear(sizes[1], hidden), nn.ReLU(), nn.Linear(hidden, 1), nn.Tanh())
         self.is_mixed = setup.recipe.trainer.precision == "bf16-mixed"
+        self.device = setup.team.device
+        # Building machine code for each size of batch would take longer than most runs.
+        self.compilers = setup.recipe.compilers("off" if setup.recipe.run.compile == "off" else "trace")
+        self.to(self.device)
 
     def forward(self, planes: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(planes.device.type, torch.bfloat16, self.is_mixed, cache_enabled=False):

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from rlplug import TrainingError
+from rlplug import TrainingError, still_working
 from rlplug.kit import generator
 from rlplug_search.agent import Thought
-from rlplug_search.alphazero.network import PolicyAndValue, folded
+from rlplug_search.alphazero.inference import Inference
+from rlplug_search.alphazero.network import PolicyAndValue
 from rlplug_search.drivers import Puct
 from rlplug_search.games.game import Game, Position
 from rlplug_search.leaves import Leaves, answer
@@ -52,11 +52,14 @@ class Search:
             np.zeros(entries, np.int64),
             np.zeros((entries, 1 + width), np.float32),
         )
-        self._planes = torch.from_numpy(self.leaves.planes)
+        self._inference: Inference | None = None
         self.evaluations, self.batches, self.network_seconds = 0, 0, 0.0
 
     def use(self, network: PolicyAndValue) -> None:
-        self._network, self._device = folded(network), next(network.parameters()).device
+        if self._inference is None:
+            self._inference = Inference(network, *self.leaves.planes.shape)
+            self.leaves = self.leaves._replace(planes=self._inference.planes)
+        self._inference.use(network)
         self.leaves.keys.fill(0)
 
     def begin(self, tree: int, position: Position, edge: int | None = None) -> None:
@@ -78,17 +81,15 @@ class Search:
         arguments = self.forest, self._roots, world.work, self._moves, self._rng, self.budgets, self._noise
         if count := world.drivers.gather(*arguments, leaves, self._how):
             began = time.perf_counter()
-            with torch.inference_mode():
-                logits, values = (
-                    it.cpu().numpy() for it in self._network(self._planes[:count].to(self._device))
-                )
+            assert self._inference is not None
+            logits, values = self._inference(count)
             self.network_seconds += time.perf_counter() - began
             self.evaluations, self.batches = self.evaluations + count, self.batches + 1
             if not np.isfinite(logits.sum() + values.sum()):
                 raise TrainingError(
                     "The network's output is not finite. Look at the observations, or lower algorithm.lr."
                 )
-            answer(self.forest, leaves, logits, np.ascontiguousarray(values), self._how.gamma)
+            answer(self.forest, leaves, logits, values, self._how.gamma)
 
     def think(self, positions: Sequence[Position]) -> list[Thought]:
         """Whole searches from scratch, for at most as many positions as there are trees."""
@@ -98,6 +99,7 @@ class Search:
         for tree, position in enumerate(positions):
             self.begin(tree, position)
         while self.budgets.any():
+            still_working()
             self.run_batch()
         return [Thought.from_edges(self.forest.root_edges(tree)) for tree in range(len(positions))]
 

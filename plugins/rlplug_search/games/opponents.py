@@ -3,6 +3,7 @@
 import random
 import shlex
 import subprocess
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -116,9 +117,9 @@ class GtpOpponent(Opponent):
     def _start(self) -> None:
         try:
             pipe = subprocess.PIPE
-            self._process = subprocess.Popen(
-                shlex.split(self.command), stdin=pipe, stdout=pipe, errors="replace"
-            )
+            # Windows splits a command itself, and its paths have backslashes.
+            command = self.command if sys.platform == "win32" else shlex.split(self.command)
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, errors="replace")
         except (OSError, ValueError, IndexError) as error:
             raise UserError(f"cannot start {self.command!r}: {error}", "env.opponent") from None
         try:
@@ -143,7 +144,7 @@ def make_opponent(name: str, game: Game) -> Opponent:
         raise UserError(
             f'{name!r} is no run folder, and not "random", "uct:SIMULATIONS" or "gtp:COMMAND"', "env.opponent"
         )
-    agent = load(folder)
+    agent = load(folder, device="auto")
     rules = type(getattr(agent, "game", None) or game), agent.spaces.fields, agent.spaces.action_space
     if rules != (type(game), game.spaces.fields, game.spaces.action_space):
         raise UserError(f"{name} plays another game, or sees it differently", "env.opponent")

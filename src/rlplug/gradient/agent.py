@@ -9,17 +9,19 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlplug.contracts.agent import Agent
-from rlplug.contracts.spaces import Array, Arrays, Spaces
+from rlplug.contracts.spaces import Array, Arrays
 from rlplug.gradient.actor import Actor, example_inputs, run_policy
 from rlplug.gradient.recording.function import Options, Part
 from rlplug.gradient.weights import load_resizing
+from rlplug.recipe.setup import Setup
 
 
 class PolicyAgent(Agent):
-    """Acts with a TensorDict policy, on the CPU and in evaluation mode."""
+    """Acts with a TensorDict policy, in evaluation mode."""
 
-    def __init__(self, policy: Any, spaces: Spaces, deterministic: bool, options: Options) -> None:
-        super().__init__(spaces, deterministic)
+    def __init__(self, policy: Any, setup: Setup, options: Options) -> None:
+        super().__init__(setup.spaces, setup.recipe.evaluation.deterministic)
+        self._device = setup.team.device
         self.policy, self._part = policy.eval(), Part("policy", [policy], options)
         self._actors: dict[Any, Actor] = {}
         self._steps: dict[Any, Callable[[], Sequence[Tensor]]] = {}
@@ -30,15 +32,16 @@ class PolicyAgent(Agent):
         return "state_value" in self._example_actor().example
 
     def _example_actor(self) -> Actor:
-        return Actor(self._part, example_inputs(self.spaces, 1), is_trained=True)
+        return Actor(self._part, example_inputs(self.spaces, 1), self._device, is_trained=True)
 
     def act_batch(self, observations: Arrays, first: Array, deterministic: bool) -> Array:
         actor, outputs = self._run("action", observations, first, deterministic)
         actor.remember(outputs)
-        return outputs[0].numpy().copy()
+        return outputs[0].numpy(force=True).copy()
 
     def value_batch(self, observations: Arrays, first: Array) -> Array:
-        return self._in_raw_rewards(self._run("state_value", observations, first, True)[1][0]).numpy().copy()
+        _, (values, *_) = self._run("state_value", observations, first, True)
+        return self._in_raw_rewards(values).numpy(force=True).copy()
 
     def as_function(self) -> tuple[Callable[[dict[str, Any]], dict[str, Any]], dict[str, Any]]:
         actor = self._example_actor()
@@ -62,7 +65,7 @@ class PolicyAgent(Agent):
     ) -> tuple[Actor, Sequence[Tensor]]:
         form = len(first), *observations
         if form not in self._actors:
-            self._actors[form] = Actor(self._part, observations, is_trained=True)
+            self._actors[form] = Actor(self._part, observations, self._device, is_trained=True)
         actor, latest = self._actors[form], self._latest
         if latest is not actor and latest is not None and latest.batch_size == actor.batch_size:
             # A mask that comes or goes in mid-episode changes the actor, and must not lose the memory.

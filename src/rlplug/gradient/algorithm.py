@@ -94,16 +94,16 @@ class GradientAlgorithm(nn.Module, Algorithm):
 
     @classmethod
     def _build(cls, setup: Setup) -> Self:
-        algorithm = cls(setup)
+        # Built in place: moving a TorchRL loss can part its functional parameters from their module's.
+        with torch.device(setup.team.device):
+            algorithm = cls(setup)
         if algorithm.reward_scale is not None:  # saved with the agent, whose values it scales back
             algorithm.policy.add_module("reward_scale", algorithm.reward_scale)
         return algorithm
 
     @classmethod
     def make_learner(cls, setup: Setup) -> Learner:
-        # Built in place: moving a TorchRL loss can part its functional parameters from their module's.
-        with torch.device(setup.team.device):
-            algorithm = cls._build(setup)
+        algorithm = cls._build(setup)
         keep_targets_in_evaluation_mode(algorithm)
         return GradientLearner(algorithm)
 
@@ -117,7 +117,7 @@ class GradientAlgorithm(nn.Module, Algorithm):
         # An agent takes too few steps to repay compiling.
         mode = "off" if setup.recipe.run.compile == "off" else "trace"
         options = algorithm.recording_options(mode, say=lambda line: None)  # the learner has said it
-        agent = PolicyAgent(algorithm.policy, setup.spaces, setup.recipe.evaluation.deterministic, options)
+        agent = PolicyAgent(algorithm.policy, setup, options)
         transforms = setup.recipe.env.settings.transforms
         return TransformedAgent(agent, transforms) if transforms else agent
 

@@ -30,9 +30,9 @@ class SegmentsToRows(Transform):
         steps["steps_to_next_obs"] = torch.ones_like(steps["next", "reward"])
         if self.n_step > 1:
             steps = self._as_windows(steps)
-        if self._keeps_sequences or not steps.numel():
-            return steps if steps.numel() else None
-        return steps.transpose(0, 1).reshape(-1)
+        if not steps.shape[1]:
+            return None
+        return steps if self._keeps_sequences else steps.transpose(0, 1).reshape(-1)
 
     def forward(self, sample: TensorDictBase) -> TensorDictBase:
         """A prioritized sampler then puts its own weights in their place."""

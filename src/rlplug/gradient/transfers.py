@@ -7,6 +7,10 @@ from torch import Tensor
 ALIGNMENT = 256
 
 
+def has_pinned_transfers(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def host_copy(tensor: Tensor, device: str) -> Tensor:
     """A copy in main memory, pinned if `device` can then transfer it unaided."""
     pinned = device.startswith("cuda")
@@ -31,7 +35,7 @@ class Staging:
     def fill(self, sources: list[Tensor]) -> list[Tensor]:
         if self._spans:
             # New each time: torch's allocator reuses pinned memory only once its transfer has ended.
-            packed = torch.empty(len(self._bytes), dtype=torch.uint8, pin_memory=True)
+            packed = torch.empty(len(self._bytes), dtype=torch.uint8, pin_memory=self._bytes.is_cuda)
             array = packed.numpy()
             for index, span in self._spans.items():
                 array[span] = sources[index].numpy().reshape(-1).view(np.uint8)

@@ -18,7 +18,7 @@ from rlplug.gradient.objective import Objective
 from rlplug.gradient.optimizers import optimizer_step
 from rlplug.gradient.recording.function import Options, Part
 from rlplug.gradient.torch_optimizer import TorchOptimizer
-from rlplug.gradient.transfers import Staging
+from rlplug.gradient.transfers import Staging, has_pinned_transfers
 from rlplug.gradient.weights import FlatWeights, flatten
 from rlplug.plugins.registry import installed
 from rlplug.recipe.tables import CompileMode
@@ -237,7 +237,7 @@ class Update:
                 return graph, graph.inputs
         items = dict(batch.items(include_nested=True, leaves_only=True))
         device = self.flat.private.device
-        is_staged = device.type == "cuda"
+        is_staged = has_pinned_transfers(device)
         inputs = [(it if is_staged else it.to(device)).contiguous() for it in items.values()]
         shapes = tuple((key, tensor.shape, tensor.dtype, tensor.device) for key, tensor in items.items())
         if (signature := (shapes, batch.shape, self._pattern)) not in self._graphs:
@@ -271,7 +271,7 @@ class Update:
                 by_parameter[id(it)] if id(it) in by_parameter else torch.zeros_like(it) for it in moved
             ]
             scalars = [key for key, value in results.items() if value.ndim == 0]
-            if scalars != graph.scalars:  # a plain loss may log a value only now and then
+            if graph.scalars and scalars != graph.scalars:  # a plain loss may log a value only now and then
                 self._earlier, graph.totals = self.report(), None
             graph.scalars, graph.others = scalars, [key for key, value in results.items() if value.ndim > 0]
             logged = torch.stack([results[key].detach().float() for key in scalars])

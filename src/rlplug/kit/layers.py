@@ -13,7 +13,10 @@ FORBIDDEN = -1e30
 
 def orthogonal(layer: Layer, gain: float = 2**0.5) -> Layer:
     """The layer with orthogonal weights (Saxe et al., 2014) and no bias to begin with."""
-    nn.init.orthogonal_(layer.weight, gain)
+    # On the CPU, since the QR decomposition is missing or very slow on Apple's GPU.
+    weights = nn.init.orthogonal_(torch.empty_like(layer.weight, device="cpu"), gain)
+    with torch.no_grad():
+        layer.weight.copy_(weights)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer

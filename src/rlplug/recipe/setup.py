@@ -10,6 +10,7 @@ import torch
 from rlplug.contracts.environment import EnvironmentSource, VectorEnv, make_bound
 from rlplug.contracts.learner import Learner, Team
 from rlplug.contracts.spaces import Spaces
+from rlplug.recipe.devices import prepare_cuda
 from rlplug.recipe.model import Recipe
 from rlplug.system.launchers import reserved_cores
 from rlplug.system.machine import keep_freed_memory, usable_cores
@@ -63,8 +64,7 @@ class Setup:
         torch.set_num_threads(self.recipe.run.threads or 1)
         keep_freed_memory()
         if team.device.startswith("cuda"):
-            torch.cuda.set_device(team.device)
-            torch.backends.cudnn.benchmark = True
+            prepare_cuda(team.device, self.recipe.trainer.benchmark)
         seed_globally(self.seed("weights"))
         learner: Learner = self.recipe.algorithm.load().make_learner(setup)
         seed_globally(setup.seed("learning"))

@@ -76,6 +76,8 @@ class TrainerSettings(Settings):
     """With "auto", "ddp" when there are several ranks."""
     precision: Literal["32-true", "bf16-mixed"] = "32-true"
     """With "bf16-mixed" the network trains in bfloat16; its weights, heads and losses stay float32."""
+    benchmark: bool = False
+    """Let cuDNN time its convolutions and take the fastest. A run on a GPU then does not repeat."""
     callbacks: Named | list[Named] | None = None
     """Lightning callbacks: each a name in `lightning.pytorch.callbacks`, a "my_module:MyCallback", or a
     table with such a `name` and the arguments."""

@@ -140,7 +140,7 @@ def check_processes(recipe: Recipe, draft: Draft) -> None:
             raise UserError(
                 f'the {runner.name} runner starts its own workers, and takes no num_nodes or "ddp"'
             )
-        require_layout(recipe.ranks)
+        require_layout(recipe.ranks, trainer.num_nodes)
     with blame(draft, "env.single_instance"):
         if recipe.env.settings.single_instance and recipe.learners > 1:
             raise UserError("allows one worker or rank only. Set runner.workers or trainer.devices to 1.")
@@ -244,6 +244,8 @@ def _explain(problem: Any, model: type[Settings]) -> str:
 
 
 def adopt_layout(draft: Draft) -> None:
-    for key, value in launched_layout().items():
-        if key not in draft.tables.get("trainer", {}):
-            draft.override(f"trainer.{key}", value, "the launcher")
+    layout, given = launched_layout(), draft.tables.get("trainer", {})
+    if given.get("devices") == 1 and layout.get("devices") != 1:
+        return  # each task is a run of its own
+    for key in layout.keys() - given.keys():
+        draft.override(f"trainer.{key}", layout[key], "the launcher")

@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rlplug.contracts.agent import Agent
 from rlplug.contracts.environment import EnvironmentSource
+from rlplug.contracts.learner import Team
 from rlplug.contracts.spaces import Spaces
+from rlplug.recipe.devices import obstacle, playing_device
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Recipe
 from rlplug.recipe.setup import Setup
@@ -80,9 +81,12 @@ class SavedRun:
             raise UserError(f"{origin}: {idle}: is for training, and does nothing to a saved agent.")
         self._chosen += [name for name in self.recipe().named_code() if name not in named]
 
-    @cached_property
-    def agent(self) -> Agent:
+    def make_agent(self, device: str) -> Agent:
+        """With "auto", on a GPU if its run had one and this machine has one too."""
         recipe, source = self.recipe(), None
+        if device not in ("cpu", "auto") and (problem := obstacle(device, self.spaces)):
+            raise UserError(f'device: {problem}. Use "cpu" or "auto".')
+        team = Team(device=playing_device(recipe, self.spaces) if device == "auto" else device)
         own = (choice for choice in (recipe.algorithm, recipe.network) if choice)
         self._require_trust(name for choice in own for name in choice.settings.named_code())
         self._require_trust(recipe.env.settings.named_transforms())
@@ -90,7 +94,7 @@ class SavedRun:
             if recipe.algorithm.load().plans:
                 source = self.source(recipe, recipe.env.settings)
             with WeightBudget(recipe):
-                agent: Agent = recipe.algorithm.load().make_agent(Setup(recipe, self.spaces, source))
+                agent: Agent = recipe.algorithm.load().make_agent(Setup(recipe, self.spaces, source, team))
         agent.preprocessing = recipe.env.settings.preprocessing()
         try:
             agent.load_state_dict(self.contents["agent"])

@@ -17,6 +17,7 @@ from rlplug.recipe.validation import blame, evaluation_env_settings
 from rlplug.runs.saved_run import SavedRun
 from rlplug.system.machine import usable_cores
 from rlplug.system.randomness import private_randomness, seed_globally
+from rlplug.system.watchdog import polling, still_working
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Evaluator:
 
     def score(self, agent: Agent, seed: int, poll: Callable[[], None] = lambda: None) -> Score:
         """`poll` is called at every step, and may raise to give up. Training's randomness is untouched."""
-        with private_randomness():
+        with private_randomness(), polling(poll):
             seed_globally(seed)
             agent.watch(env := self.open())
             self._has_played = True
@@ -91,7 +92,7 @@ class Evaluator:
             cut = 0
             # Each environment plays one episode a round. Taking the first to finish would favour short ones.
             while missing := self.settings.episodes - len(episodes):
-                finished, unfinished = self._round(env, agent, seed + len(episodes), missing, poll)
+                finished, unfinished = self._round(env, agent, seed + len(episodes), missing)
                 episodes += sorted(finished + unfinished, key=lambda episode: episode.env_index)
                 cut += len(unfinished)
         returns = [episode.score for episode in episodes]
@@ -100,12 +101,12 @@ class Evaluator:
         return Score(returns, [episode.length for episode in episodes], cut, views)
 
     def _round(
-        self, env: VectorEnv, agent: Agent, seed: int, wanted: int, poll: Callable[[], None]
+        self, env: VectorEnv, agent: Agent, seed: int, wanted: int
     ) -> tuple[list[Episode], list[Episode]]:
         observation, first = env.restart(seed, for_one_episode=True), np.ones(env.num_envs, dtype=bool)
         playing, finished = set(range(min(wanted, env.num_envs))), []
         for _ in range(self.settings.max_steps):
-            poll()
+            still_working()
             if len(env.idle) + len(playing) < env.num_envs:
                 env.idle.update(set(range(env.num_envs)) - playing)
             observation = {key: observation[key] for key in agent.spaces.fields if key in observation}
@@ -132,6 +133,6 @@ def evaluate_saved(saved: SavedRun, on_frame: Any = None) -> Score:
     with closing(Evaluator(setup, source, on_frame)) as evaluator:
         with blame(saved.draft, "env.id"):
             evaluator.open()
-        agent = saved.agent
+        agent = saved.make_agent("auto")
         with blame(saved.draft, "env.id"):
             return evaluator.final_score(agent)

@@ -14,6 +14,7 @@ from rlplug.contracts.agent import Agent
 from rlplug.contracts.environment import EnvironmentSource, SoleInstance, require_fit
 from rlplug.contracts.spaces import Spaces
 from rlplug.plugins.registry import Registry
+from rlplug.recipe.devices import choose_accelerator
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Choice, Recipe
 from rlplug.recipe.setup import Setup
@@ -113,11 +114,10 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
         require_room_for_update(setup, algorithm.weight_uses(setup), agent.state_dict())
         agent.preprocessing = recipe.env.settings.preprocessing()
         weights = sum(value.numel() for value in agent.state_dict().values() if torch.is_tensor(value))
-        work = weights * algorithm.weight_uses(setup)
-        is_large = spaces.has_images or weights > SMALL_NETWORK or work > SMALL_UPDATE
-        setup = _with(setup, "run", threads=recipe.run.threads or (setup.cores if is_large else 1))
-        setup = _with(setup, "trainer", accelerator=_accelerator(recipe, is_large))
-        if recipe.run.compile == "auto" and not is_large and setup.recipe.trainer.accelerator == "cpu":
+        why_large = _why_large(spaces, weights, algorithm.weight_uses(setup))
+        setup = _with(setup, "run", threads=recipe.run.threads or (setup.cores if why_large else 1))
+        setup = _with(setup, "trainer", accelerator=choose_accelerator(recipe, spaces, why_large))
+        if recipe.run.compile == "auto" and not why_large and setup.recipe.trainer.accelerator == "cpu":
             setup = _with(setup, "run", compile="trace")  # whose tape is faster than compiled code here
         setup = _with(setup, "env", groups=_groups(setup, batches, sample.steps_in_background))
         memory = (algorithm.check_resources(setup) or 0) + least_memory(setup.recipe)
@@ -216,25 +216,9 @@ def _compile_mode(setup: Setup, planned_updates: int) -> str:
     return mode
 
 
-def _accelerator(recipe: Recipe, is_large: bool) -> str:
-    trainer, runner = recipe.trainer, recipe.runner
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
-    gpu = next((kind for kind, count in counts.items() if count), "cuda")
-    wanted: str = gpu if trainer.accelerator == "gpu" else trainer.accelerator
-    if wanted == "auto" and runner.load().asynchronous and trainer.devices == 1:
-        return "cpu"  # many workers with small batches would only queue for one GPU
-    if wanted == "auto":
-        asks_for_devices = trainer.devices != 1
-        wanted = gpu if counts[gpu] and (is_large or asks_for_devices) else "cpu"
-        if counts[gpu] and wanted == "cpu":
-            notice("This network is too small to gain from the GPU, so it trains on the CPU.")
-    if wanted == "cpu":
-        if isinstance(trainer.devices, list):
-            raise UserError("on the CPU this is a count of ranks, not a list", "trainer.devices")
-    elif not counts[wanted]:
-        raise UserError(
-            'torch finds no such device on this machine. Use "cpu" or "auto".', "trainer.accelerator"
-        )
-    elif (trainer.devices if isinstance(trainer.devices, int) else max(trainer.devices) + 1) > counts[wanted]:
-        raise UserError(f"this machine has only {counts[wanted]} of them", "trainer.devices")
-    return wanted
+def _why_large(spaces: Spaces, weights: int, uses: int) -> str | None:
+    if spaces.has_images:
+        return "the network reads images"
+    if weights > SMALL_NETWORK or weights * uses > SMALL_UPDATE:
+        return f"each update applies {weights:,} weights {uses:,} times"
+    return None

@@ -5,11 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rlplug.recipe.devices import obstacle
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Choice, Recipe
 from rlplug.recipe.validation import blame, validate
 from rlplug.runs.saved_run import SavedRun
 from rlplug.runs.trust import refuse
+from rlplug.system.console import notice
 from rlplug.system.errors import UserError
 from rlplug.training.job import Job, prepare, require_learning_to_the_end
 
@@ -38,6 +40,8 @@ def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: boo
             if is_whole_recipe:
                 draft.override(key, None, origin)  # or an inner table would keep keys that it has lost
             draft.override(key, value, origin)
+    if str(asked.tables.get("trainer", {}).get("accelerator", "auto")).lower() == "auto":
+        _leave_a_missing_gpu(before, saved, given)
     draft.env_function = asked.env_function
     # Once resolved, the number of environments may be rounded to what it was.
     _refuse_fixed(before, validate(draft, saved.spaces), draft, but="env.num_envs")
@@ -68,6 +72,17 @@ def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: boo
         "users_files": saved.contents.get("users_files", []),
     }
     return replace(job, history=history, resumes=Job.Past(folder, trust, bool(changes)))
+
+
+def _leave_a_missing_gpu(before: Recipe, saved: SavedRun, given: set[str]) -> None:
+    """The run keeps its number of ranks, and so all their buffers and episodes."""
+    trainer = before.trainer
+    if trainer.accelerator == "cpu" or not (problem := obstacle(f"{trainer.accelerator}:0", saved.spaces)):
+        return
+    notice(f"The run trained on {trainer.accelerator}, and goes on on the CPU, since {problem}.")
+    changes = {"trainer.accelerator": "cpu", "trainer.devices": trainer.ranks_per_node, "run.threads": None}
+    for key in changes.keys() - (given - {"trainer.accelerator"}):
+        saved.draft.override(key, changes[key], saved.draft.source)
 
 
 def _differences(before: Recipe, after: Recipe) -> list[tuple[str, Any, Any]]:

@@ -1,21 +1,41 @@
 """Periodic evaluation, and the best checkpoint."""
 
 import math
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rlplug.contracts.agent import Agent
+from rlplug.contracts.learner import Team
 from rlplug.runs.checkpoints import checkpoint_path, read_checkpoint, write_checkpoint
 from rlplug.system.console import notice
+from rlplug.system.randomness import private_randomness
 from rlplug.training.evaluation import Evaluator
+from rlplug.training.job import Job
 from rlplug.training.module import Training
+
+
+class JobEvaluator(Evaluator):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.setup, job.evaluation_source)
+        self._on_cpu = job.agent
+
+    @cached_property
+    def agent(self) -> Agent:
+        """On the first rank's device. The job's own stays on the CPU, for the caller."""
+        recipe = self.setup.recipe
+        if (device := recipe.trainer.device_names[0]) == "cpu" and self._on_cpu is not None:
+            return self._on_cpu
+        with private_randomness():
+            return recipe.algorithm.load().make_agent(replace(self.setup, team=Team(device=device)))
 
 
 class Evaluation:
     """Scores the agent on the first rank, keeps the best, and stops the run at its target."""
 
-    def __init__(self, evaluator: Evaluator, agent: Agent | None) -> None:
-        self.evaluator, self.agent = evaluator, agent
+    def __init__(self, evaluator: JobEvaluator) -> None:
+        self.evaluator = evaluator
         self.best, self._scored_at = -math.inf, 0
         self.is_owed = False
         """Whether an evaluation is due that a signal has put off."""
@@ -89,14 +109,13 @@ class Evaluation:
             if training.own_signal:
                 raise InterruptedError
 
-        assert self.agent is not None
-        seed = training.job.setup.seed("evaluation")
+        agent, seed = self.evaluator.agent, training.job.setup.seed("evaluation")
         try:
             if self._unscored is not None:
-                self.agent.load_state_dict(self._unscored)
-                self._best_saved, self._unscored = self.evaluator.score(self.agent, seed, poll).mean, None
-            self.agent.load_state_dict(training.runner.learner.agent_state())
-            score = self.evaluator.score(self.agent, seed, poll)
+                agent.load_state_dict(self._unscored)
+                self._best_saved, self._unscored = self.evaluator.score(agent, seed, poll).mean, None
+            agent.load_state_dict(training.runner.learner.agent_state())
+            score = self.evaluator.score(agent, seed, poll)
             return {"return": score.mean} | score.views
         except InterruptedError:
             return {}

@@ -14,9 +14,8 @@ from rlplug.contracts.runner import Runner
 from rlplug.runs.checkpoints import checkpoint_path, find_checkpoint, read_checkpoint
 from rlplug.runs.record import Run
 from rlplug.system.errors import Stopped, UserError
-from rlplug.system.watchdog import Watchdog
+from rlplug.system.watchdog import Watchdog, polling
 from rlplug.training.bookkeeping import Bookkeeping
-from rlplug.training.evaluation import Evaluator
 from rlplug.training.job import Job
 from rlplug.training.module import Training
 from rlplug.training.named_callbacks import find_extras
@@ -24,7 +23,7 @@ from rlplug.training.outcome import record_failure, record_result, show_result
 from rlplug.training.progress import ProgressDisplay
 from rlplug.training.ranks import OwnReductionDDP, cluster
 from rlplug.training.saving import Folder, StreamingCheckpointIO
-from rlplug.training.scoring import Evaluation
+from rlplug.training.scoring import Evaluation, JobEvaluator
 from rlplug.training.signals import Signals
 
 # Banners and tips are hidden, and what a recipe's callbacks say is shown.
@@ -45,10 +44,11 @@ def train(
     training = Training(job, runner, watchdog, named)
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        evaluator = stack.enter_context(closing(Evaluator(job.setup, job.evaluation_source)))
+        evaluator = stack.enter_context(closing(JobEvaluator(job)))
         signals = stack.enter_context(closing(Signals(training)))
         folder, progress = Folder(out, starts_over, stack, loggers), None if quiet else ProgressDisplay()
-        bookkeeping = Bookkeeping(folder, Evaluation(evaluator, job.agent), named, progress)
+        bookkeeping = Bookkeeping(folder, Evaluation(evaluator), named, progress)
+        stack.enter_context(polling(watchdog.feed))
         watchdog.last_words = partial(record_failure, training, folder)
 
         def poll() -> None:
@@ -67,7 +67,8 @@ def train(
             assert folder.shown is not None and job.agent is not None
             best = read_checkpoint(find_checkpoint(training.folder, None))
             job.agent.load_state_dict(best["agent"])
-            score = evaluator.final_score(job.agent, poll)
+            evaluator.agent.load_state_dict(best["agent"])
+            score = evaluator.final_score(evaluator.agent, poll)
             record_result(training, score, best["steps"])
         except BaseException as error:
             if isinstance(error, OSError):
@@ -83,7 +84,7 @@ def train(
 def _fit(job: Job, training: Training, callbacks: list[Callback]) -> None:
     recipe = training.recipe
     # Not its precision, which would reach returns and log-probabilities too. `Trunk` sees to that.
-    settings = recipe.trainer.model_dump(exclude={"strategy", "precision", "callbacks", "logger"})
+    settings = recipe.trainer.model_dump(include={"accelerator", "devices", "num_nodes"})
     if training.runner.asynchronous:
         settings |= {"accelerator": "cpu", "devices": 1}
     with ExitStack() as stack:
@@ -93,8 +94,8 @@ def _fit(job: Job, training: Training, callbacks: list[Callback]) -> None:
             logger.setLevel(level)
         strategy: Any = "auto"
         if recipe.ranks > 1 or recipe.trainer.strategy == "ddp":
-            strategy = OwnReductionDDP()
-            stack.enter_context(strategy.launching(job))
+            strategy = OwnReductionDDP(job, training.watchdog)
+            stack.enter_context(strategy.launching())
         trainer = Trainer(
             **settings,
             strategy=strategy,

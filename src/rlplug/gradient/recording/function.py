@@ -227,3 +227,10 @@ class Recorded:
 
     def _compare(self, trial: Trial) -> str | None:
         return None if trial.agrees(self._run) else "its graph has given other results than plain PyTorch"
+
+
+def recorded(
+    name: str, module: Any, function: Function, compilers: Sequence[CompilerPlugin] | None
+) -> Function:
+    """For a module that changes only by writes to its tensors, and inputs that keep their shapes."""
+    return Part(name, [module], Options(compilers, is_watched=False)).bind(function)
