@@ -56,6 +56,7 @@ from .gradient.learner import GradientLearner as GradientLearner
 from .gradient.objective import Objective as Objective
 from .gradient.optimizers import optimizer_step as optimizer_step
 from .gradient.recording.function import recorded as recorded
+from .gradient.stock_buffer import SegmentsToRows as SegmentsToRows
 from .gradient.transfers import host_copy as host_copy
 from .gradient.trunk import KeptReLU as KeptReLU
 from .gradient.trunk import Preprocessor as Preprocessor

@@ -79,9 +79,8 @@ def test_a_run_of_format_1_goes_on_from_its_weights_optimiser_and_metrics(capsys
     rlplug.resume(folder, {"run.steps": 480}, quiet=True)  # less than a new buffer's warm-up
     after = torch.load(folder / "checkpoints/latest.ckpt")
     assert (after["steps"], after["updates"]) == (480, before["updates"])
-    torch.testing.assert_close(
-        after["learner"]["optimizers"], before["learner"]["optimizers"], rtol=0, atol=0
-    )
+    (old,), (new,) = (it["learner"]["optimizers"] for it in (before, after))
+    torch.testing.assert_close({key: new[key] for key in old}, old, rtol=0, atol=0)
     assert (folder / "metrics.csv").read_text().startswith(rows)
     assert "episodes and any buffer start anew" in capsys.readouterr().err
 

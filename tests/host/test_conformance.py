@@ -11,8 +11,11 @@ import rlplug
 import tiny_envs
 from rlplug import testing
 from rlplug.plugins.registry import installed
+from rlplug.testing import NonConforming, check_buffer, check_collector
 from rlplug_actor_critic.algorithm import ActorCritic
+from rlplug_buffers import UniformSettings
 from rlplug_buffers.uniform import UniformBuffer
+from rlplug_collectors.vector import VectorCollector
 from rlplug_networks.networks import Mlp
 
 BUNDLED = [entry.plugin for entry in installed().entries if f"check_{entry.plugin.kind}" in testing.__all__]
@@ -176,3 +179,25 @@ def test_an_algorithm_that_no_tiny_task_fits_does_not_pass_untried():
     plugin = replace(installed().find("algorithm", "a2c").plugin, name="joint", actions=("multi-discrete",))
     with pytest.raises(testing.NonConforming, match="no actions that the tiny tasks have"):
         testing.check_algorithm(plugin)
+
+
+class KeepsOutputs(VectorCollector):
+    """It stores the actor's own tensor for each step, which the following step overwrites."""
+
+    def collect(self):
+        batch = super().collect().clone()
+        return batch.set("value", self._groups[0]._outputs[1].repeat(2, 1)[:, None].expand_as(batch["value"]))
+
+
+class WideWeights(UniformBuffer):
+    def sample(self, batch_size):
+        sample = super().sample(batch_size).clone()
+        return sample.set("priority_weight", sample["priority_weight"][:, None])
+
+
+def test_the_kit_finds_overwritten_outputs_and_weights_that_would_broadcast():
+    with pytest.raises(NonConforming, match="before their next call overwrites it"):
+        check_collector(rlplug.CollectorPlugin(name="keeps", summary="", implementation=KeepsOutputs))
+    wide = rlplug.BufferPlugin(name="wide", summary="", implementation=WideWeights, settings=UniformSettings)
+    with pytest.raises(NonConforming, match=r"'priority_weight' with the shape \[32, 1\], not \[32\]"):
+        check_buffer(wide)

@@ -42,7 +42,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(text):
         ("algorithm.gamma", 1.5, "algorithm.gamma: should be less than or equal to 1, not 1.5"),
         ("algorithm.lr", "fast", "algorithm.lr: should be a valid number"),
         ("algorithm.lr", float("nan"), "algorithm.lr: should be a finite number"),
-        ("algorithm.optimizer", "adma", "algorithm.optimizer: should be 'adam'"),
+        (
+            "algorithm.optimizer",
+            "adma",
+            "algorithm.optimizer: 'adma' is no built-in rule. Did you mean 'adam'?",
+        ),
         ("algorithm.name", "a2cc", "algorithm.name: No algorithm is named 'a2cc'. Did you mean 'a2c'?"),
         ("run.steps", 10.5, "run.steps: should be a valid integer"),
         ("run.steps", True, "run.steps: should be a valid integer, not 'true'"),

@@ -15,6 +15,7 @@ import torch
 import rlplug
 import tiny_envs
 from rlplug.runs import run_folder
+from rlplug.runs.checkpoints import write_checkpoint
 from rlplug.training.progress import learning_curve
 
 
@@ -73,9 +74,9 @@ def test_an_existing_run_is_never_overwritten(train):
 
 def test_a_failed_write_keeps_the_old_checkpoint(tmp_path):
     path = tmp_path / "latest.ckpt"
-    run_folder.write_checkpoint(path, {"steps": 1})
+    write_checkpoint(path, {"steps": 1})
     with pytest.raises(rlplug.TrainingError, match=r"\['steps'\] cannot be saved: it is a generator"):
-        run_folder.write_checkpoint(path, {"steps": (step for step in [2])})
+        write_checkpoint(path, {"steps": (step for step in [2])})
     assert (torch.load(path)["steps"], list(tmp_path.iterdir())) == (1, [path])
 
 

@@ -18,7 +18,7 @@ Parts = Mapping[tuple[Any, ...], Tensor]
 
 
 def torch_type(dtype: Any) -> torch.dtype:
-    return torch.from_numpy(np.empty(0, dtype)).dtype
+    return getattr(torch, np.dtype(dtype).name)
 
 
 def join_parts(spaces: Spaces, parts: Parts) -> dict[str, Tensor]:

@@ -246,11 +246,11 @@ class GradientLearner(Learner):
             lost.append("The buffer was not saved, so learning waits until a new one has warmed up.")
         if self.algorithm.reward_scale is not None:
             self.algorithm.reward_scale.sums[:] = state["reward_sums"]
-        if not self.collector.load_state_dict(state["collector"]):
+        if self.collector.load_state_dict(state["collector"]) is False:
             self.restart_episodes()
             lost.append(
-                "The episodes under way start anew: the simulator's state cannot be saved, is damaged, "
-                "or is in someone else's run and needs --trust."
+                "The episodes under way start anew: the simulator's or the collector's state cannot be "
+                "saved, is damaged, or is in someone else's run and needs --trust."
             )
         return lost
 

@@ -1,5 +1,6 @@
 """Lets any TorchRL replay buffer take segments, and saves it as plain data."""
 
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torchrl.data import ListStorage, MultiStep, PrioritizedSampler, ReplayBuffe
 from torchrl.envs import Transform
 
 from rlplug.recipe.setup import Setup
+from rlplug.system.errors import UserError
 
 TREES = ("_sum_tree", "_min_tree")
 
@@ -19,7 +21,7 @@ class SegmentsToRows(Transform):
     A window waits for its last step, so the newest n - 1 steps of each environment are held back.
     """
 
-    def __init__(self, n_step: int, gamma: float, keeps_sequences: bool) -> None:
+    def __init__(self, n_step: int, gamma: float, keeps_sequences: bool = False) -> None:
         super().__init__()
         self.n_step, self._keeps_sequences = 1 if keeps_sequences else n_step, keeps_sequences
         self._windows = MultiStep(max(gamma, 1e-30), self.n_step).forward
@@ -60,6 +62,8 @@ def make_buffer(setup: Setup, has_sequences: bool) -> Any:
     choice = setup.recipe.buffer
     assert choice is not None, "the algorithm's record needs `buffer` among its defaults"
     buffer = choice.load()(choice.settings, setup)
+    if not isinstance(buffer, Sized):
+        raise UserError(f"{choice.name} has no `__len__`, which says if it can be sampled", "buffer.name")
     # TorchRL's own `extend` knows nothing of segments.
     if isinstance(buffer, ReplayBuffer) and type(buffer).extend.__module__.startswith("torchrl."):
         n_step = dict(setup.settings).get("n_step", 1)

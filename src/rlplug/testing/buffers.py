@@ -22,6 +22,8 @@ ENVS, SEGMENT, SEGMENTS, CAPACITY, GAMMA, LAST = 2, 4, 12, 21, 0.5, 100
 SPACES = Spaces(
     gym.Dict(vector=gym.Box(0, 255, (1,)), image=gym.Box(0, 255, (36, 36, 1), np.uint8)), gym.Discrete(7)
 )
+ROW_SHAPES: dict[Any, tuple[int, ...]] = {"action": (), "steps_to_next_obs": (1,), "priority_weight": ()}
+ROW_SHAPES |= {("next", key): (1,) for key in ("reward", "terminated", "done")}
 
 
 def check_buffer(
@@ -84,15 +86,15 @@ def _history() -> Any:
 
 
 def _compare(trial: Trial, sample: Any, history: Any, n_step: int) -> None:
-    for key in (
-        "action",
-        "steps_to_next_obs",
-        "priority_weight",
-        "index",
-        ("next", "reward"),
-        ("next", "done"),
-    ):
-        trial.require(key in sample.keys(True), f"gives samples without {key!r}.")
+    for key, row_shape in ROW_SHAPES.items():
+        trial.require(
+            key in sample.keys(True),
+            f"gives samples without {key!r}. A buffer with an `extend` of its own is given whole segments, "
+            "and makes the transitions itself, as with `SegmentsToRows`.",
+        )
+        found, expected = list(sample[key].shape), [len(sample), *row_shape]
+        trial.require(found == expected, f"gives {key!r} with the shape {found}, not {expected}.")
+    trial.require("index" in sample, "gives samples without 'index'.")
     for row in sample.unbind(0):
         t, env = divmod(int(row["observation"]), ENVS)
         trial.require(0 <= t < history.shape[1], "gives a step that was never stored.")
@@ -107,10 +109,10 @@ def _compare(trial: Trial, sample: Any, history: Any, n_step: int) -> None:
             trial.require(
                 row[key].equal(first[key]), f"pairs an observation with another step's {key} {where}."
             )
-        found = int(row["steps_to_next_obs"])
+        counted = int(row["steps_to_next_obs"])
         trial.require(
-            found == steps,
-            f"counts {found} steps to the next observation, not {steps}: a window has n_step steps, and "
+            counted == steps,
+            f"counts {counted} steps to the next observation, not {steps}: a window has n_step steps, and "
             f"ends early with its episode or with the stored data {where}.",
         )
         loss = "loses an episode's last observation" if last["done"] else "gives a wrong next observation"

@@ -11,17 +11,19 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
 from rlplug.contracts.collector import Collector
+from rlplug.contracts.compiler import Function, Recording
 from rlplug.contracts.environment import VectorEnv
 from rlplug.contracts.spaces import Array, Arrays, Spaces
 from rlplug.contracts.step import Step
 from rlplug.gradient.actor import collector_task
 from rlplug.gradient.recording.function import Options, Part
-from rlplug.plugins.records import Plugin
+from rlplug.plugins.records import CompilerPlugin, Plugin
 from rlplug.plugins.registry import PluginSource
 from rlplug.recipe.validation import validate
 from rlplug.testing.trial import Overrides, Trial, are_equal, checkpoint_of, undisturbed
 
 GROUPS, COPIES, SEGMENT, SEGMENTS, SEED = 2, 2, 5, 4, 3
+ROLES = {"total": ", one of `task.memory_keys`", ("next", "value"): ", one of `task.next_keys`"}
 
 
 class Clocks(VectorEnv):
@@ -53,14 +55,27 @@ class Clocks(VectorEnv):
 
 
 class Adding(TensorDictModuleBase):
-    """Its value, which it also remembers, is the sum of the times that it has seen in the episode."""
+    """It remembers the sum of the times that it has seen in the episode, and its value is twice that."""
 
+    traceable = True
     in_keys, out_keys = ["observation", "is_init"], ["action", "value", ("next", "total")]
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         time = data["observation"][:, 1:]
         total = time + data.get("total", 0 * time) * ~data["is_init"]
-        return data.update({"action": time[:, 0].long() % 3, "value": total, "next": {"total": total}})
+        return data.update({"action": time[:, 0].long() % 3, "value": 2 * total, "next": {"total": total}})
+
+
+def _reusing(recording: Recording) -> Function:
+    """As the fast compilers do, it gives its results in the same tensors each time."""
+    function, kept = recording.in_python(), list[torch.Tensor]()
+
+    def call(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        results = function(inputs)
+        kept[:] = kept or [it.clone() for it in results]
+        return [own.copy_(it) for own, it in zip(kept, results, strict=True)]
+
+    return call
 
 
 def check_collector(
@@ -72,7 +87,11 @@ def check_collector(
     choice: Any = validate(trial.draft({}, names)).collector
 
     def make() -> Collector:
-        policy = Part("policy", [Adding()], Options(compilers=None))
+        policy = Part(
+            "policy",
+            [Adding()],
+            Options([CompilerPlugin(name="", summary="", implementation=_reusing)], is_watched=False),
+        )
         task = collector_task([Clocks() for _ in range(GROUPS)], policy, SEGMENT, next_keys=["value"])
         (collector := choice.load()(choice.settings, task)).restart(SEED)
         return collector
@@ -97,7 +116,7 @@ class _Holder:
         self.collector, self.state_dict, self.is_restored = collector, collector.state_dict, False
 
     def load_state_dict(self, state: Any) -> None:
-        self.is_restored = self.collector.load_state_dict(state)
+        self.is_restored = self.collector.load_state_dict(state) is not False
 
 
 def _known_steps() -> Any:
@@ -106,7 +125,7 @@ def _known_steps() -> Any:
     done = times + 1 == seeds
 
     def seen(time: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"observation": torch.cat([seeds, time], -1).float(), "value": time * (time + 1) / 2}
+        return {"observation": torch.cat([seeds, time], -1).float(), "value": time * (time + 1.0)}
 
     flags = {"done": done, "terminated": done & (seeds % 2 == 0), "truncated": done & (seeds % 2 == 1)}
     now = {"action": times[..., 0] % 3, "is_init": times == 0, "total": times * (times - 1) / 2}
@@ -121,7 +140,7 @@ def _compare(trial: Trial, segment: Any, expected: Any) -> None:
     unused = {"total": expected["is_init"], ("next", "value"): expected["next", "terminated"]}
     for key, known in expected.items(True, True):
         found = segment.get(key, None)
-        trial.require(found is not None, f"gives segments without {key!r}.")
+        trial.require(found is not None, f"gives segments without {key!r}{ROLES.get(key, '')}.")
         trial.require(
             (found.shape, found.dtype) == (known.shape, known.dtype),
             f"gives {key!r} as {found.dtype} {list(found.shape)}, not {known.dtype} {list(known.shape)}.",
@@ -131,5 +150,6 @@ def _compare(trial: Trial, segment: Any, expected: Any) -> None:
             place = tuple(places[0])
             trial.require(
                 False,
-                f"gives {found[place]} for {key!r} in row {place[0]} at step {place[1]}, not {known[place]}.",
+                f"gives {found[place]} for {key!r} in row {place[0]} at step {place[1]}, not {known[place]}. "
+                "Does it copy what an environment or an actor gives, before their next call overwrites it?",
             )

@@ -15,6 +15,7 @@ from rlplug.plugins.records import AlgorithmPlugin, Plugin
 from rlplug.plugins.registry import PluginSource, installed
 from rlplug.recipe.files import Draft
 from rlplug.recipe.validation import read_draft
+from rlplug.runs import plain_data
 from rlplug.runs.learner_state import restore, save, unpack
 from rlplug.system.console import quiet_libraries
 from rlplug.system.randomness import private_randomness
@@ -92,7 +93,7 @@ def checkpoint_of(trial: Trial, learner: Any) -> Iterator[Callable[[Any], object
     """Saves as a run does. Gives the function that loads the state into another learner or buffer."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
-            saved = unpack(save(learner, Path(folder), 0))
+            saved = plain_data.unpack(unpack(save(learner, Path(folder), 0)))
         except Exception as error:
             cause = next((line for line in str(error).splitlines() if "Unsupported" in line), repr(error))
             raise NonConforming(

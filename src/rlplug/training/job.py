@@ -85,8 +85,7 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
             inherit_normalizers(draft, recipe, start)
         if not is_resumed and draft.origin("run.steps") != draft.origin("run.horizon") == draft.source:
             require_learning_to_the_end(recipe)
-    with blame(draft, "env.id"):
-        sample, spaces = find_spaces(draft, source, past)
+    sample, spaces = find_spaces(draft, source, past)
     source.follow_spaces(spaces.raw)
     evaluation_source = source
     if not recipe.env.settings.single_instance:

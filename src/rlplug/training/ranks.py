@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -33,7 +34,7 @@ class SrunStep(SLURMEnvironment):
     """Goes by the step that srun has started. Lightning's goes by the allocation, which may be larger."""
 
     def __init__(self) -> None:
-        self.auto_requeue, self.requeue_signal = False, None
+        self.auto_requeue, self.requeue_signal = False, signal.SIGUSR1
         os.environ.setdefault(
             "MASTER_ADDR", self.resolve_root_node_address(os.environ["SLURM_STEP_NODELIST"])
         )

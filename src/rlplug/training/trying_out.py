@@ -11,7 +11,7 @@ from rlplug.contracts.network import reads_parts
 from rlplug.contracts.spaces import Array, Spaces
 from rlplug.gradient.transforms.survey import transformed_spaces
 from rlplug.recipe.files import Draft
-from rlplug.recipe.validation import validate
+from rlplug.recipe.validation import blame, validate
 from rlplug.system.errors import TrainingError, UserError
 from rlplug.system.randomness import private_randomness, seed_globally
 
@@ -21,7 +21,15 @@ SMALL_CHANGE = 2.0**-14
 
 def find_spaces(draft: Draft, source: EnvironmentSource, past: Spaces | None) -> tuple[VectorEnv, Spaces]:
     """A sample of the environment, and what the algorithm will see of it. `past` is what it saw before."""
-    sample, origin = try_out(source, finds_origin=past is None)
+    with blame(draft, "env.id"):
+        sample, origin = try_out(source, finds_origin=past is None)
+        if past is not None:
+            require_fit(sample.spaces, past.raw)
+    with blame(draft):
+        return sample, _seen_spaces(draft, sample, origin, past)
+
+
+def _seen_spaces(draft: Draft, sample: VectorEnv, origin: Array | None, past: Spaces | None) -> Spaces:
     recipe, raw = validate(draft), copy(sample.spaces)
     transforms = recipe.env.settings.transforms
     if transforms and recipe.collector is None:
@@ -29,7 +37,6 @@ def find_spaces(draft: Draft, source: EnvironmentSource, past: Spaces | None) ->
             f"are for gradient algorithms, which {recipe.algorithm.name} is not", "env.transforms"
         )
     if past is not None:
-        require_fit(raw, past.raw)
         raw.follow(past.raw)
     elif transforms:
         raw.origin = origin
@@ -53,7 +60,7 @@ def find_spaces(draft: Draft, source: EnvironmentSource, past: Spaces | None) ->
         raise UserError("reads parts, which this environment's plugin gives only joined", "network.name")
     if past is None and not transforms and network and network.settings.normalize:
         spaces.origin = origin  # which the normaliser's own mean then hides
-    return sample, spaces
+    return spaces
 
 
 def _is_whole_numbers(spaces: Spaces, path: Any, leaf: Any) -> bool:
