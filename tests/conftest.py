@@ -28,6 +28,7 @@ torch.set_num_threads(1)
 
 TESTS = Path(__file__).parent
 BASE = {"algorithm": {"name": "a2c"}, "env": {"id": "CartPole-v1"}, "run": {"steps": 400, "threads": 1}}
+BASE["run"]["defaults"] = "plain"  # so that a test switches on just what it is about
 QUICK = {"trainer.accelerator": "cpu", "evaluation.episodes": 2}
 
 

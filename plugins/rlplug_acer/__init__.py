@@ -1,11 +1,11 @@
 """Actor-critic with experience replay (Wang et al., 2017)."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, GradientSettings, hookimpl
+from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, GradientSettings, Task, hookimpl
 
 RLPLUG_API = 1
 
@@ -13,6 +13,8 @@ METRICS = ("loss_objective", "loss_critic", "entropy", "value")
 
 
 class AcerSettings(GradientSettings):
+    agent_keys = ("normalize_rewards", "shared_trunk")
+
     segment_steps: PositiveInt = 20
     """Steps that each environment takes between two rounds of learning, and in a replayed sequence."""
     max_grad_norm: NonNegativeFloat = 10
@@ -38,6 +40,15 @@ class AcerSettings(GradientSettings):
     """For continuous actions: the policy's fixed deviation. An action's range counts as -1 to 1."""
     dueling_samples: Annotated[int, Field(gt=0, le=1000)] = 5
     """For continuous actions: actions drawn to centre the advantage."""
+
+    @classmethod
+    def suited_defaults(cls, task: Task) -> dict[str, Any]:
+        """Rewards and vectors are normalised. Without images: ReLU, a falling learning rate and little
+        entropy."""
+        if task.spaces.has_images:
+            return task.defaults(lr=7e-4)
+        defaults = task.defaults(lr=2e-3, lr_schedule="inverse-root", entropy_weight=0.0005)
+        return defaults | {"network.activation": "relu"}
 
 
 @hookimpl

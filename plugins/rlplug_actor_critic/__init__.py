@@ -1,11 +1,11 @@
 """On-policy methods on one actor and one critic: `a3c` and `a2c`, `ppo` and `reinforce`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, GradientSettings, hookimpl
+from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, GradientSettings, Task, hookimpl
 
 RLPLUG_API = 1
 
@@ -13,6 +13,7 @@ METRICS = (
     "loss_objective",
     "loss_critic",
     "loss_entropy",
+    "loss_bounds",
     "entropy",
     "value",
     "explained_variance",
@@ -21,7 +22,16 @@ METRICS = (
 )
 
 
+def _for_vectors(task: Task, **algorithm: Any) -> dict[str, Any]:
+    if task.is_continuous:
+        algorithm |= {"bounds_weight": 0.1, "longest_hold": 100}
+    network = {"network.activation": "relu"} | ({"network.hidden": [128, 128]} if task.is_large else {})
+    return task.defaults(lr_schedule="inverse-root", **algorithm) | network
+
+
 class PolicySettings(GradientSettings):
+    agent_keys = ("normalize_rewards", "shared_trunk", "variance")
+
     value_weight: PositiveFloat = 0.5
     """Weight of the critic's squared error."""
     shared_trunk: bool | None = None
@@ -30,9 +40,16 @@ class PolicySettings(GradientSettings):
     """For continuous actions: learned but the same in every state, or an output as in A3C's paper."""
     initial_std: PositiveFloat = 1
     """With `variance = "parameter"`: the first deviation of an action, whose range counts as -1 to 1."""
+    bounds_weight: NonNegativeFloat = 0
+    """Weight of a penalty on a mean beyond the action's bounds, where all its samples are clipped alike."""
+    longest_hold: Annotated[int, Field(ge=1, le=10_000)] = 1
+    """At first, the noise that samples actions is held for n steps with a chance of about 1 / n^2, up to
+    this many."""
+    exploration_steps: NonNegativeInt = 10_000
+    """Steps over which the share of such held noise falls to 0."""
 
     def may_change(self, key: str) -> bool:
-        return key != "initial_std" and super().may_change(key)
+        return key not in ("initial_std", "longest_hold", "exploration_steps") and super().may_change(key)
 
 
 class ActorCriticSettings(PolicySettings):
@@ -42,6 +59,14 @@ class ActorCriticSettings(PolicySettings):
     """Weight of the entropy bonus."""
     reduction: Literal["mean", "sum"] = "mean"
     """How the losses of a batch's steps are combined. A3C's paper sums them."""
+
+    @classmethod
+    def suited_defaults(cls, task: Task) -> dict[str, Any]:
+        """Rewards and vectors are normalised. Without images: ReLU, a falling learning rate, segments of 16
+        steps and little entropy; for continuous actions, held noise and a penalty beyond the bounds."""
+        if task.spaces.has_images:
+            return task.defaults(lr=7e-4)
+        return _for_vectors(task, lr=3e-3, segment_steps=16, gae_lambda=0.9, entropy_weight=0.0005)
 
 
 class PpoSettings(ActorCriticSettings):
@@ -67,6 +92,16 @@ class PpoSettings(ActorCriticSettings):
     sequence_steps: PositiveInt = 16
     """With an LSTM: steps that gradients flow back through, rounded down to a divisor of `segment_steps`."""
 
+    @classmethod
+    def suited_defaults(cls, task: Task) -> dict[str, Any]:
+        """Rewards and vectors are normalised. With images: 4 epochs and an entropy bonus. Without: ReLU, a
+        falling learning rate, and smaller segments and minibatches; for continuous actions, held noise
+        and a penalty beyond the bounds."""
+        if task.spaces.has_images:
+            return task.defaults(epochs=4, entropy_weight=0.01)
+        sizes = {"segment_steps": 64, "batch_size": 128}
+        return _for_vectors(task, lr=1e-3, gae_lambda=0.92, entropy_weight=0.003, **sizes)
+
 
 class ReinforceSettings(PolicySettings):
     segment_steps: PositiveInt = 16
@@ -77,6 +112,11 @@ class ReinforceSettings(PolicySettings):
     """Subtract a learned value from each return."""
     longest_episode: PositiveInt = 2000
     """An episode is cut after about this many steps, so that an update always comes."""
+
+    @classmethod
+    def suited_defaults(cls, task: Task) -> dict[str, Any]:
+        """Rewards and vectors are normalised, and a mean beyond the action's bounds has a penalty."""
+        return task.defaults(bounds_weight=0.1 * task.is_continuous)
 
     def may_change(self, key: str) -> bool:
         return key != "segment_steps" and super().may_change(key)  # a saved round has the old length

@@ -3,14 +3,14 @@
 from typing import Any
 
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
 from torchrl.objectives import A2CLoss
 
 from rlplug import GradientAlgorithm, GradientLearner, Setup
 from rlplug.kit import advantages
 from rlplug_actor_critic import ActorCriticSettings
-from rlplug_actor_critic.heads import explained_variance, make_networks
+from rlplug_actor_critic.exploration import make_policy
+from rlplug_actor_critic.heads import explained_variance, make_networks, with_bounds_loss
 
 
 class ActorCriticLoss(A2CLoss):
@@ -42,7 +42,8 @@ class ActorCriticLoss(A2CLoss):
         batch, settings = batch.copy(), self.settings
         advantage = advantages(batch["state_value"], batch["next"], settings.gamma, settings.gae_lambda)
         batch["advantage"], batch["value_target"] = self.weigh(advantage), advantage + batch["state_value"]
-        return super().forward(self.trunks(batch)).set("value", batch["state_value"].mean())
+        losses = super().forward(batch := self.trunks(batch)).set("value", batch["state_value"].mean())
+        return with_bounds_loss(losses, batch, self.actor_network, settings.bounds_weight)
 
 
 class ActorCritic(GradientAlgorithm):
@@ -55,7 +56,7 @@ class ActorCritic(GradientAlgorithm):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         trunks, actor, critic = make_networks(setup, vars(type(self)).get("keeps_activations", False))
-        self.policy = TensorDictSequential(trunks, actor, critic)
+        self.policy = make_policy(setup, trunks, actor, critic)
         self.loss = self.loss_class(trunks, actor, critic, setup.settings)
 
     def inspect(self, batch: TensorDictBase, learner: GradientLearner) -> None:

@@ -49,7 +49,7 @@ class MeanAndScale(TensorDictModuleBase):
     def __init__(self, trunk: Trunk, spaces: Spaces, settings: PolicySettings) -> None:
         super().__init__()
         self.in_keys, self.out_keys = [trunk.name], ["loc", "scale"]
-        (size,) = spaces.action.shape
+        (size,), self.is_bounded = spaces.action.shape, spaces.has_bounded_actions
         self.mean = orthogonal(nn.Linear(trunk.size, size), SMALL_GAIN)
         self.variance = (
             orthogonal(nn.Linear(trunk.size, size), SMALL_GAIN) if settings.variance == "softplus" else None
@@ -97,3 +97,14 @@ def _make_actor(trunk: Trunk, spaces: Spaces, settings: PolicySettings) -> Any:
 
 def explained_variance(values: Tensor, advantage: Tensor) -> float:
     return float(1 - advantage.var() / ((advantage + values).var() + 1e-8))
+
+
+def with_bounds_loss(
+    losses: TensorDictBase, batch: TensorDictBase, actor: Any, weight: float
+) -> TensorDictBase:
+    """Far beyond a bound no sample is better than another, so nothing else would bring the mean back."""
+    head = actor[0]
+    if weight and isinstance(head, MeanAndScale) and head.is_bounded:
+        excess = (head.mean(batch[head.in_keys[0]]).abs() - 1).clamp_min(0)
+        losses["loss_bounds"] = weight * excess.square().sum(-1).mean()
+    return losses

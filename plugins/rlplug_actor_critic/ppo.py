@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss
 
 from rlplug import GradientAlgorithm, GradientLearner, Schedule, Setup, horizon
 from rlplug_actor_critic import PpoSettings
-from rlplug_actor_critic.heads import explained_variance, make_networks
+from rlplug_actor_critic.exploration import make_policy
+from rlplug_actor_critic.heads import explained_variance, make_networks, with_bounds_loss
 
 
 class PpoLoss(ClipPPOLoss):
@@ -38,7 +38,7 @@ class PpoLoss(ClipPPOLoss):
         falls = settings.clip_schedule == "linear"
         steps = horizon(setup, "algorithm.clip_schedule") if falls else 0
         self.clip = Schedule(settings.clip, 0 if falls else settings.clip, steps)
-        self.trunks = trunks
+        self.trunks, self.bounds_weight = trunks, settings.bounds_weight
 
     @property
     def _clip_bounds(self) -> tuple[Tensor, Tensor]:
@@ -53,7 +53,9 @@ class PpoLoss(ClipPPOLoss):
         return log_ratio, distribution, log_ratio.expm1() - log_ratio, correction
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
-        results = super().forward(self.trunks(batch.copy())).exclude("ESS", "max_ratio", "mean_ratio")
+        batch = self.trunks(batch.copy())
+        results = super().forward(batch).exclude("ESS", "max_ratio", "mean_ratio")
+        results = with_bounds_loss(results, batch, self.actor_network, self.bounds_weight)
         return results.set("divergence", results["kl_approx"][None])
 
 
@@ -66,7 +68,7 @@ class Ppo(GradientAlgorithm):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         trunks, actor, critic = make_networks(setup)
-        self.policy = TensorDictSequential(trunks, actor, critic)
+        self.policy = make_policy(setup, trunks, actor, critic)
         self.loss = PpoLoss(trunks, actor, critic, setup)
         self._sequence_shape: list[int] = []
         if trunks[0].lstm is not None:

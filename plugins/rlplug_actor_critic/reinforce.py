@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl.objectives import ReinforceLoss
 
 from rlplug import GradientAlgorithm, GradientLearner, Setup
 from rlplug_actor_critic import ReinforceSettings
-from rlplug_actor_critic.heads import make_networks
+from rlplug_actor_critic.exploration import make_policy
+from rlplug_actor_critic.heads import make_networks, with_bounds_loss
 
 
 class MonteCarloLoss(ReinforceLoss):
@@ -26,11 +26,12 @@ class MonteCarloLoss(ReinforceLoss):
         batch = self.trunks(batch.copy())
         losses = super().forward(batch)
         shares = batch["counts"] / batch["counts"].sum()
-        return TensorDict(
+        results = TensorDict(
             loss_objective=(losses["loss_actor"] * shares).sum(),
             loss_critic=self.settings.value_weight * (losses["loss_value"] * shares).sum(),
             entropy=(self.actor_network.get_dist(batch).entropy() * shares).sum(),
         )
+        return with_bounds_loss(results, batch, self.actor_network, self.settings.bounds_weight)
 
 
 class Reinforce(GradientAlgorithm):
@@ -46,7 +47,7 @@ class Reinforce(GradientAlgorithm):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         trunks, actor, critic = make_networks(setup)
-        self.policy = TensorDictSequential(trunks, actor, critic)
+        self.policy = make_policy(setup, trunks, actor, critic)
         self.loss = MonteCarloLoss(trunks, actor, critic, self.settings)
         self._round: list[TensorDictBase] = []
 

@@ -78,6 +78,7 @@ def rlplug_environments() -> Iterator[EnvironmentPlugin]:
             "evaluation": {"period": 250_000, "deterministic": False},
             # For the algorithms that have these keys, whose own defaults suit small tasks.
             "algorithm": {
+                "normalize_rewards": False,  # they are clipped
                 "lr": 2.5e-4,
                 "learning_starts": 20_000,
                 "target_period": 8000,

@@ -23,6 +23,11 @@ class ReplaySettings(GradientSettings):
     """Steps before the first update from the buffer."""
     n_step: Window = 1
     """Rewards in a target before it bootstraps."""
+    longest_hold: Annotated[int, Field(ge=1, le=10_000)] = 1
+    """A random action is held for n steps with a chance of about 1 / n^2, up to this many."""
+
+    def may_change(self, key: str) -> bool:
+        return key != "longest_hold" and super().may_change(key)
 
 
 class BufferSettings(Settings):

@@ -1,11 +1,11 @@
 """Off-policy actor-critics for continuous actions, with twin critics: `sac` and `td3`."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, hookimpl
+from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, Task, hookimpl
 from rlplug_buffers import ReplaySettings
 
 RLPLUG_API = 1
@@ -22,6 +22,21 @@ class TwinSettings(ReplaySettings):
     target_rate: Fraction = 0.005
     """The share of the way that a target network moves toward its source, at each of its updates."""
 
+    @classmethod
+    def suited_defaults(cls, task: Task) -> dict[str, Any]:
+        """Rewards and vectors are normalised, targets span 3 steps, and the warm-up holds its random actions.
+        Without images the learning rate falls, and a small task gets 128 x 128 units and batches of 128."""
+        own = {"n_step": 3, "longest_hold": 100, "learning_starts": min((task.steps or 50_000) // 10, 5000)}
+        defaults = task.defaults(raw_with=("temperature", "learn_temperature"), **own)
+        if not task.spaces.has_images:
+            defaults |= {
+                "buffer.capacity": 300_000,
+                "algorithm.lr": 1e-3,
+                "algorithm.lr_schedule": "inverse-root",
+            }
+            defaults |= {} if task.is_large else {"algorithm.batch_size": 128, "network.hidden": [128, 128]}
+        return defaults
+
     def may_change(self, key: str) -> bool:
         return key != "learning_starts" and super().may_change(key)  # it would rewind the random warm-up
 
@@ -33,6 +48,15 @@ class SacSettings(TwinSettings):
     """Adjust the temperature so that the entropy approaches `target_entropy`."""
     target_entropy: float | None = None
     """For actions that range from -1 to 1. Default: minus the number of their dimensions."""
+
+    @classmethod
+    def suited_defaults(cls, task: Task) -> dict[str, Any]:
+        """As for td3, with a first temperature that fits normalised rewards."""
+        defaults = super().suited_defaults(task)
+        is_scaled = (
+            defaults["algorithm.normalize_rewards"] and "algorithm.normalize_rewards" not in task.given
+        )
+        return defaults | ({"algorithm.temperature": 0.02} if is_scaled else {})
 
     def may_change(self, key: str) -> bool:
         is_fixed = key == "learn_temperature" or (key == "temperature" and self.learn_temperature)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, exploration_type
 
 from rlplug import Preprocessor, Schedule, Setup, Trunk, UserError, is_trained_agent
+from rlplug.kit import RandomHolds
 
 
 def make_critics(setup: Setup) -> list[Any]:
@@ -45,6 +46,7 @@ class Policy(TensorDictModuleBase):
         self.actor, self.critic_parameters, self.noise = loss.actor_network, loss.qvalue_network_params, noise
         self._critic = [loss.qvalue_network]  # in a list, since its own parameters are not the trained ones
         self.warm_up = Schedule(1, 0, setup.settings.learning_starts)
+        self.holds = RandomHolds(setup.settings.longest_hold) if setup.settings.longest_hold > 1 else None
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         seen = self.actor(self.preprocessor(data.select(*self.in_keys)))
@@ -55,5 +57,8 @@ class Policy(TensorDictModuleBase):
             if self.noise:
                 action = (action + self.noise * torch.randn_like(action)).clamp(-1, 1)
             if not is_trained_agent():
-                action = torch.where(self.warm_up.value > 0, 2 * torch.rand_like(action) - 1, action)
+                is_random, drawn = self.warm_up.value > 0, 2 * torch.rand_like(action) - 1
+                if self.holds is not None:
+                    is_random, drawn = self.holds(data, drawn, is_random.float())
+                action = torch.where(is_random, drawn, action)
         return data.set("action", action)

@@ -12,17 +12,23 @@ from pydantic import (
     model_validator,
 )
 
-from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, Widths, hookimpl
+from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, Task, Widths, hookimpl
 from rlplug_buffers import ReplaySettings, Window
 
 RLPLUG_API = 1
 
 METRICS = ("loss", "epsilon", "temperature", "probe_q")
+IN_REWARD_UNITS = ("reward_clip", "pop_art_rate", "value_min", "value_max", "exploration")
 
 Epsilons = Fraction | Annotated[list[Fraction], Field(min_length=1)]
 
 
 class DqnSettings(ReplaySettings):
+    agent_keys = (
+        *("normalize_rewards", "dueling", "stream_hidden", "shared_bias", "noise", "pop_art_rate"),
+        *("atoms", "value_min", "value_max"),
+    )
+
     segment_steps: PositiveInt = 4
     max_grad_norm: NonNegativeFloat = 10
 
@@ -75,6 +81,22 @@ class DqnSettings(ReplaySettings):
     probe_period: PositiveInt = 5000
     """Steps between measurements of `probe_q`, the mean of the largest Q on a fixed set of early states."""
 
+    @classmethod
+    def suited_defaults(cls, task: Task) -> dict[str, Any]:
+        """Rewards and vectors are normalised, targets are double and span 3 steps, errors are squared, and
+        exploration takes a tenth of the budget. Without images: dueling streams on 128 x 128 units, a
+        falling learning rate, and held random actions."""
+        own: dict[str, Any] = {"n_step": 3, "loss": "squared"}
+        own["double"] = "algorithm.target_period" not in task.given
+        own["exploration_steps"] = (task.steps or 150_000) // 10
+        if task.spaces.has_images:
+            return task.defaults(
+                raw_with=IN_REWARD_UNITS, lr=2.5e-4, batch_size=32, target_period=2000, **own
+            )
+        own |= {"dueling": True, "batch_size": 128, "target_period": 250, "longest_hold": 100}
+        defaults = task.defaults(raw_with=IN_REWARD_UNITS, lr_schedule="inverse-root", **own)
+        return defaults | {"network.hidden": [128, 128]}
+
     def may_change(self, key: str) -> bool:
         # The period's count of copies, and schedules, would be rewound.
         schedules = ("target_period", "exploration_steps", "epsilon_start", "temperature_start")
@@ -106,6 +128,24 @@ class RainbowSettings(DqnSettings):
     epsilon_end: Epsilons = 0.0
     evaluation_epsilon: Fraction = 0.0
 
+    @classmethod
+    def suited_defaults(cls, task: Task) -> dict[str, Any]:
+        """As for dqn, with atoms from -10 to 10 in the units of normalised rewards. Without images, random
+        actions add to the noisy layers at first."""
+        defaults = super().suited_defaults(task) | {"algorithm.double": True}
+        if defaults["algorithm.normalize_rewards"] and "algorithm.normalize_rewards" not in task.given:
+            defaults |= {"algorithm.value_min": -10, "algorithm.value_max": 10}
+        if not task.spaces.has_images:
+            own = {
+                "epsilon_start": 1,
+                "lr": 2e-3,
+                "batch_size": 64,
+                "steps_per_update": 8,
+                "target_period": 500,
+            }
+            defaults |= {f"algorithm.{key}": it for key, it in (own | {"stream_hidden": []}).items()}
+        return defaults
+
 
 class AsyncQSettings(DqnSettings):
     replay: bool = False
@@ -115,6 +155,11 @@ class AsyncQSettings(DqnSettings):
     exploration_steps: NonNegativeInt = 100_000
     # In the shares of Mnih et al. (2016): 0.4, 0.3 and 0.3.
     epsilon_end: Epsilons = Field(default_factory=lambda: [0.1, 0.01, 0.5] * 3 + [0.1])
+
+    @classmethod
+    def suited_defaults(cls, task: Task) -> dict[str, Any]:
+        """Rewards and vectors are normalised, and errors are squared."""
+        return task.defaults(raw_with=IN_REWARD_UNITS, loss="squared")
 
 
 @hookimpl

@@ -1,10 +1,11 @@
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
 
 from rlplug import Schedule, is_trained_agent
-from rlplug.kit import Categorical, JointActions, sometimes_random
+from rlplug.kit import Categorical, JointActions, RandomHolds, mask_scores, sometimes_random
 from rlplug_dqn import DqnSettings
 from rlplug_dqn.pop_art import PopArt
 
@@ -22,6 +23,7 @@ class Explorer(TensorDictModuleBase):
         self.settings, self.joint, self.pop_art = settings, joint, pop_art
         ends = settings.epsilon_end if isinstance(settings.epsilon_end, list) else [settings.epsilon_end]
         self.is_boltzmann = settings.exploration == "boltzmann"
+        self.holds = RandomHolds(settings.longest_hold) if settings.longest_hold > 1 else None
         if self.is_boltzmann:
             self.level = Schedule(
                 settings.temperature_start, settings.temperature_end, settings.exploration_steps
@@ -44,4 +46,9 @@ class Explorer(TensorDictModuleBase):
             return Categorical(values / self.level.value).sample()
         epsilon = self.settings.evaluation_epsilon if is_trained_agent() else self.level.value
         allowed = self.joint.mask(data.get("action_mask", None))
-        return sometimes_random(data["action"], values, allowed, epsilon)
+        if self.holds is None or is_trained_agent():
+            return sometimes_random(data["action"], values, allowed, epsilon)
+        drawn = mask_scores(torch.rand_like(values), allowed).argmax(-1, keepdim=True)
+        is_random, held = self.holds(data, drawn.float(), self.level.value)
+        action = held.long() if allowed is None else held.long().where(allowed.gather(-1, held.long()), drawn)
+        return torch.where(is_random[:, 0], action[:, 0], data["action"])

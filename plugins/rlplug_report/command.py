@@ -1,4 +1,3 @@
-import textwrap
 from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -6,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from rlplug import UserError, notice, require_output, say, suggest
+from rlplug import UserError, notice, require_output, say, suggest, wrapped
 from rlplug_report.comparison import Comparison
 from rlplug_report.runs import Run, find_runs
 from rlplug_report.tables import spreadsheet, summaries
@@ -55,7 +54,7 @@ def report(
     say("\n\n".join(map(str, summaries(comparison))))
     for cell, count, text in comparison.findings:
         line = f"{cell.task}, {cell.group} ({count} of {len(cell.runs)} runs). {text}"
-        say(f"\n{textwrap.fill(line, 100)}")
+        say(f"\n{wrapped(line)}")
     say()
     if page is not None and not find_spec("matplotlib"):
         notice(f"No page was written. {NEEDS_EXTRA}")

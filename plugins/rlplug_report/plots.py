@@ -12,9 +12,12 @@ from matplotlib.ticker import EngFormatter
 
 from rlplug import printable
 from rlplug_report.comparison import Cell, Comparison
+from rlplug_report.runs import Run
 from rlplug_report.statistics import band
 
-POINTS = 60
+POINTS, MOST_RINGS = 60, 25
+RINGS: dict[str, Any] = {"marker": "o", "markersize": 4, "markerfacecolor": "white", "linewidth": 0}
+RANDOM: dict[str, Any] = {"color": "#888888", "linestyle": ":", "linewidth": 1.2}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333"]
 DASHES = ["-", "--", ":", "-."]
@@ -39,9 +42,9 @@ def draw(comparison: Comparison, tasks: list[str], kind: str) -> bytes:
         label for label in styles if any(it.group == label and it.task in tasks for it in comparison.cells)
     ]
     labels = labels[:60]
-    columns = max(1, min(len(labels), 120 // (max(len(label) for label in labels) + 8)))
+    columns = max(1, min(len(labels) + 2, 120 // (max(16, *map(len, labels)) + 8)))
     with rc_context(STYLE):
-        height = 3.1 * len(tasks) + 0.3 + 0.22 * -(-len(labels) // columns)
+        height = 3.1 * len(tasks) + 0.3 + 0.22 * -(-(len(labels) + 2) // columns)
         figure = Figure((11.5, height), dpi=130, layout="constrained")
         rows: Any = figure.subplots(len(tasks), 3, squeeze=False, width_ratios=[4, 4, 2.6])
         for task, (by_steps, by_time, scores) in zip(tasks, rows, strict=True):
@@ -55,6 +58,16 @@ def draw(comparison: Comparison, tasks: list[str], kind: str) -> bytes:
         handles = [Line2D([], [], linewidth=2.5, **styles[label]) for label in labels]
         # matplotlib leaves out a label that begins with an underscore.
         names = [f" {label[:110]}" for label in labels]
+        shown = [run for cell in comparison.cells if cell.task in tasks for run in cell.runs]
+        for name, style, is_drawn in (
+            (
+                "evaluated return",
+                RINGS | {"color": "#555555"},
+                any(len(it.evaluations["steps"]) for it in shown),
+            ),
+            ("random policy", RANDOM, any(it.random_score is not None for it in shown)),
+        ):
+            handles, names = handles + [Line2D([], [], **style)] * is_drawn, names + [f" {name}"] * is_drawn
         figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
         figure.savefig(file := io.BytesIO(), format=kind, metadata={"Date": None} if kind == "svg" else None)
     return file.getvalue()
@@ -99,6 +112,7 @@ def _curves(axes: Any, cells: list[Cell], axis: str, styles: dict[str, Any]) -> 
             is_whole = grid <= min(open_ends, default=np.inf)
             style = styles[cell.group] | {"marker": "o" if len(grid) < 3 else None}
             axes.plot(grid[is_whole], curves.mean(0)[is_whole], linewidth=1.7, **style)
+            _evaluations(axes, runs, axis, style["color"])
             for curve, end in zip(curves, ends, strict=True) if not is_whole.all() else ():
                 axes.plot(grid[grid <= end], curve[grid <= end], linewidth=0.6, alpha=0.7, **style)
             if len(runs) > 1:
@@ -110,8 +124,20 @@ def _curves(axes: Any, cells: list[Cell], axis: str, styles: dict[str, Any]) -> 
     axes.set_xlim(left=0)
     axes.set_xlabel("steps" if axis == "steps" else "seconds of training")
     if axis == "steps":
-        axes.set_ylabel(printable(" or ".join(sorted(metrics))))
+        has_rings = any(len(run.evaluations["steps"]) for cell in cells for run in cell.runs)
+        axes.set_ylabel(
+            "training and evaluated return" if has_rings else printable(" or ".join(sorted(metrics)))
+        )
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _evaluations(axes: Any, runs: list[Run], axis: str, colour: Any) -> None:
+    """Exploration holds the training return down, so the agent may be far better than that curve."""
+    if curves := [run.evaluations for run in runs if len(run.evaluations[axis])]:
+        places = max((it[axis] for it in curves), key=lambda it: it[-1])
+        places = places[::-1][:: -(-len(places) // MOST_RINGS)]
+        means = np.mean([np.interp(places, it[axis], it["eval_return"]) for it in curves], 0)
+        axes.plot(places, means, color=colour, **RINGS)
 
 
 def _scores(axes: Any, cells: list[Cell], styles: dict[str, Any], key: str | None) -> None:
@@ -122,6 +148,8 @@ def _scores(axes: Any, cells: list[Cell], styles: dict[str, Any], key: str | Non
             axes.plot([place] * len(cell.scores), cell.scores, ".", color=colour, alpha=0.45)
             axes.plot([place] * 2, [estimate.low, estimate.high], color=colour, linewidth=1.5)
             axes.plot(place, estimate.value, "D", color=colour, markersize=6)
+    if randoms := [run.random_score for cell in cells for run in cell.runs if run.random_score is not None]:
+        axes.axhline(np.mean(randoms), **RANDOM)
     if key is None:
         axes.set(xticks=[], xlim=(-0.7, len(cells) - 0.3), xlabel="seeds, IQM and its interval")
     else:

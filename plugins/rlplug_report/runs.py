@@ -37,6 +37,12 @@ class Run:
         is_mean = self.metric == "episode_return"
         self.weights = np.array([(row.get("episodes") or 1) if is_mean else 1 for row in shown])
         evaluations = [row for row in rows if "eval_return" in row]
+        self.evaluations = {
+            key: np.array([row.get(key, 0) for row in evaluations if self.metric == "episode_return"])
+            for key in ("steps", "seconds", "eval_return")
+        }
+        """To draw beside the training return."""
+        self.random_score = None if metric else self.summary.get("eval_random_return_mean")
         self.best_evaluation = max((row["eval_return"] for row in evaluations), default=-np.inf)
         last = self.summary if self.has_ended else evaluations[-1] if evaluations else {}
         self.has_cut_episodes = bool(last.get("eval_episodes_cut"))

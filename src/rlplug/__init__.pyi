@@ -41,6 +41,7 @@ from .contracts.settings import Named as Named
 from .contracts.settings import NetworkSettings as NetworkSettings
 from .contracts.settings import OptimizerSettings as OptimizerSettings
 from .contracts.settings import Settings as Settings
+from .contracts.settings import Task as Task
 from .contracts.settings import Widths as Widths
 from .contracts.spaces import Array as Array
 from .contracts.spaces import Arrays as Arrays
@@ -85,6 +86,7 @@ from .runs.record import RunRecord as RunRecord
 from .system.children import Child as Child
 from .system.console import notice as notice
 from .system.console import say as say
+from .system.console import wrapped as wrapped
 from .system.errors import Stopped as Stopped
 from .system.errors import TrainingError as TrainingError
 from .system.errors import UserError as UserError

@@ -33,8 +33,8 @@ from rlplug.system.watchdog import Watchdog
 if TYPE_CHECKING:
     from rlplug.contracts.agent import Agent
     from rlplug.runs.saved_run import SavedRun
-    from rlplug.training.evaluation import Score
     from rlplug.training.job import Job
+    from rlplug.training.score import Score
 
 Folder = str | os.PathLike[str]
 Checkpoint = Literal["best", "latest"] | None
@@ -168,10 +168,12 @@ def evaluate(
     plugins: Iterable[PluginSource] = (),
     trust: bool = False,
     on_frame: Callable[[Any, float], None] | None = None,
+    rule: str | Callable[..., Any] | None = None,
 ) -> dict[str, Any]:
     """Scores a saved agent, and gives what `rlplug eval --json` prints.
 
     With `on_frame` the episodes come one after another, and it gets each RGB image and the frame rate.
+    `rule` is a function from an observation to an action, or its name, which plays on the same seeds.
     """
     asked = read_draft({}, plugins=plugins, env=env)
     changes = {
@@ -180,13 +182,13 @@ def evaluate(
     }
     with quiet_libraries():
         saved = open_run(Path(run), checkpoint, asked, trust, changes)
-        return score_run(saved, on_frame).to_json() | {"steps": saved.steps}
+        return score_run(saved, on_frame, rule).to_json() | {"steps": saved.steps}
 
 
-def score_run(saved: "SavedRun", on_frame: Callable[[Any, float], None] | None) -> "Score":
+def score_run(saved: "SavedRun", on_frame: Callable[[Any, float], None] | None, rule: Any) -> "Score":
     from rlplug.training.evaluation import evaluate_saved
 
-    return evaluate_saved(saved, on_frame)
+    return evaluate_saved(saved, on_frame, rule)
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,6 +46,8 @@ def _seeded():
 class Fixed(torch.nn.Linear):
     """A stand-in for the network, whose logits are a function of the planes, and whose values are 0."""
 
+    device = "cpu"
+
     def __init__(self, logits):
         super().__init__(1, 1)
         self.logits = logits

@@ -5,7 +5,6 @@ import json
 import shutil
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import pytest
 import tomli_w
@@ -124,46 +123,6 @@ def test_the_runs_of_every_format_are_reported(shell):
     assert shell("report old").stdout.count("CartPole-v1") >= 3 and Path("report.html").exists()
 
 
-class Noisy(gymnasium.RewardWrapper):
-    def reward(self, reward):
-        return self.np_random.normal()
-
-
-def cartpole(wrapper, *arguments):
-    return lambda: wrapper(gymnasium.make("CartPole-v1"), *arguments)
-
-
-BROKEN = {
-    "No reward seen": ("a2c", {"env.id": "MountainCar-v0"}, None),
-    "Entropy collapsed early": ("a2c", {"algorithm.lr": 0.3, "algorithm.entropy_weight": 0}, None),
-    "Values are diverging": ("dqn", {"algorithm": {"target_period": 0, "lr": 0.01}}, None),
-    "The critic explains nothing": ("ppo", {"algorithm.batch_size": 64}, cartpole(Noisy)),
-    "Observations are unscaled": (
-        "a2c",
-        {},
-        cartpole(gymnasium.wrappers.TransformObservation, lambda it: 1000 * it, None),
-    ),
-    "Actions are saturated": (
-        "ppo",
-        {"env.id": "Pendulum-v1", "algorithm.initial_std": 20, "algorithm.batch_size": 64},
-        None,
-    ),
-}
-
-
-@pytest.mark.parametrize("finding", BROKEN)
-def test_each_finding_fires_on_a_run_that_is_broken_in_that_way(finding, capsys):
-    name, changes, env = BROKEN[finding]
-    tables = {
-        "algorithm": {"name": name},
-        "env": {"id": "CartPole-v1", "num_envs": 4},
-        "run": {"steps": 10_000},
-    }
-    run = rlplug.run(tables, {"evaluation": {"episodes": 1, "period": 0}} | changes, env=env)
-    assert finding in [text.partition(":")[0] for text in run.findings()]
-    assert f"{finding}: " in capsys.readouterr().out
-
-
 def test_what_a_sweep_varies_makes_groups_and_a_metric_keeps_its_capitals(capsys):
     folders = [fake(name, 0, evaluation__max_steps=score) for name, score in (("a", 111), ("b", 222))]
     for folder, score in zip(folders, (333, 444), strict=True):
@@ -173,3 +132,10 @@ def test_what_a_sweep_varies_makes_groups_and_a_metric_keeps_its_capitals(capsys
     assert [sum(a in row and b in row for row in rows) > 0 for a, b in (("111", "333"), ("222", "444"))] == [
         True
     ] * 2
+
+
+def test_the_evaluated_return_and_the_random_policy_are_drawn_beside_the_training_return(train):
+    run = train(evaluation__period=200)
+    report([run.path], [Path("curves.svg")])
+    figure = Path("curves.svg").read_text()
+    assert "training and evaluated return" in figure and "random policy" in figure

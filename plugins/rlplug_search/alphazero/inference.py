@@ -17,7 +17,6 @@ class Inference:
         self._planes = host_copy(torch.zeros(rows, width), device)
         self.planes: Array = self._planes.numpy()
         """The caller fills its first rows."""
-        self._answers = host_copy(torch.zeros(rows, network.policy.out_features + 1), device)
         self._functions: dict[int, Function] = {}
 
     def use(self, network: PolicyAndValue) -> None:
@@ -32,7 +31,7 @@ class Inference:
         if size not in self._functions:
             self._functions[size] = recorded("network", self._network, self._joined, self._network.compilers)
         (answers,) = self._functions[size]([self._planes[:size].to(self._device, non_blocking=True)])
-        array = self._answers[:count].copy_(answers[:count]).numpy()  # the only wait for the device
+        array = answers[:count].numpy(force=True)  # the only wait for the device
         return array[:, :-1].copy(), array[:, -1].copy()
 
     def _joined(self, inputs: list[Tensor]) -> list[Tensor]:

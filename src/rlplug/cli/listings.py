@@ -64,6 +64,7 @@ def describe(name: str, registry: Registry) -> str:
                 for key, value in keys.items()
             ]
             lines += [f"Defaults elsewhere: {', '.join(implied)}"] if implied else []
+            lines += textwrap.wrap(_suited(plugin.settings), 110)
             parts.append(
                 "\n".join([*lines, "", _table(_settings(plugin.settings) or [("", "It has no settings.")])])
             )
@@ -78,7 +79,10 @@ def reference(registry: Registry) -> str:
     sections = [(f"[{name}]", table.__doc__, table) for name, table in HOST_TABLES.items()]
     for record in RECORDS:
         plugins = sorted((entry.plugin for entry in registry.of_kind(record.kind)), key=lambda it: it.name)
-        sections += [(f"{it.name} ({it.kind})", f"{it.summary}.", it.settings) for it in plugins]
+        sections += [
+            (f"{it.name} ({it.kind})", f"{it.summary}. {_suited(it.settings)}".strip(), it.settings)
+            for it in plugins
+        ]
     lines = [
         "# Settings",
         "",
@@ -89,6 +93,13 @@ def reference(registry: Registry) -> str:
             lines += ["", f"## {title}", "", str(summary), "", "| Key and default | Meaning |", "|---|---|"]
             lines += [f"| `{key}` | {' '.join(text.split())} |" for key, text in rows]
     return "\n".join(lines)
+
+
+def _suited(model: type[Settings]) -> str:
+    own = model.suited_defaults.__doc__
+    if not own or own == Settings.suited_defaults.__doc__:
+        return ""
+    return f'Unless run.defaults is "plain", some of the defaults below give way. {" ".join(own.split())}'
 
 
 def _settings(model: type[Settings]) -> list[tuple[str, str]]:

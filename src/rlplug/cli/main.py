@@ -79,6 +79,10 @@ def evaluate(
     opponent: Annotated[
         str | None, typer.Option(help="Whom to play in a game, such as random or another run.")
     ] = None,
+    rule: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:FUNCTION", help="Your own policy, to score on the same seeds."),
+    ] = None,
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Film one episode, or --episodes, as .mp4 or .gif.")
     ] = None,
@@ -94,7 +98,7 @@ def evaluate(
     changes = {"--set": dict(map(parse_assignment, assignments or [])), "option": options}
     with quiet_libraries(), recording(video) if video else nullcontext() as on_frame:
         saved = open_run(run, checkpoint, _draft({}, None, files), trust, changes)
-        score = score_run(saved, on_frame)
+        score = score_run(saved, on_frame, rule)
     text = f"Evaluated return of the agent from step {saved.steps:,}: {score}"
     say(json.dumps(score.to_json() | {"steps": saved.steps}) if as_json else text, output)
 

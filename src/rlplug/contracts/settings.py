@@ -1,9 +1,9 @@
 """Base classes for the tables of a recipe. A field's docstring is its line of help."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -21,6 +21,9 @@ from rlplug.system.errors import suggest
 from rlplug.system.named import as_table
 from rlplug.system.secrets import variables_in
 
+if TYPE_CHECKING:
+    from rlplug.contracts.spaces import Spaces
+
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Widths = Annotated[list[Annotated[int, Field(gt=0, le=65_536)]], Field(max_length=256)]
@@ -37,6 +40,37 @@ Named = Annotated[str | dict[str, Any], AfterValidator(_has_a_name)]
 UpdateRule = Literal["adam", "adagrad", "rmsprop", "centered-rmsprop", "sgd", "nesterov"]
 
 
+class Task(NamedTuple):
+    """All that defaults may follow. An environment's name is left out on purpose."""
+
+    spaces: "Spaces"
+    steps: int | None
+    """The budget, if it is in steps."""
+    given: Collection[str]
+    """The dotted keys that the recipe sets."""
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.spaces.action_kind == "continuous"
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it has many numbers to observe, or to choose, beside a textbook task."""
+        vector = self.spaces.observations.get("observation")
+        return (vector is not None and vector.shape[0] > 64) or sum(self.spaces.action.shape) > 8
+
+    def defaults(self, *, raw_with: Collection[str] = (), **algorithm: Any) -> dict[str, Any]:
+        """These keys of `[algorithm]`, with both normalisers on, so that units do not matter.
+
+        Rewards stay raw if the recipe sets a key in `raw_with`, whose value is in their units.
+        """
+        algorithm["normalize_rewards"] = not any(f"algorithm.{key}" in self.given for key in raw_with)
+        own = {f"algorithm.{key}": value for key, value in algorithm.items()}
+        if "run.target_return" in self.given and not self.spaces.has_images:
+            own["evaluation.episodes"] = 20  # so that a lucky evaluation seldom ends the run
+        return own | {"network.normalize": not self.spaces.has_images}
+
+
 class Settings(BaseModel):
     """One table of a recipe. Unknown keys are refused; letter case and `1e6` for a count are accepted."""
 
@@ -51,6 +85,14 @@ class Settings(BaseModel):
 
     as_before: ClassVar[Mapping[str, Any]] = {}
     """For keys that an earlier release lacked: the values with which its stored runs do what they did."""
+
+    agent_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that decide an agent's shape or its units, which `run.init_from` takes from its source."""
+
+    @classmethod
+    def suited_defaults(cls, task: "Task") -> dict[str, Any]:
+        """For an algorithm: the defaults that suit a task, by dotted key. Its docstring is their help."""
+        return {}
 
     def may_change(self, key: str) -> bool:
         """Whether a run that is resumed may have another value for this key."""
@@ -153,8 +195,9 @@ class OptimizerSettings(Settings):
 
     lr: PositiveFloat = 1e-3
     """Learning rate."""
-    lr_schedule: Literal["constant", "linear"] = "constant"
-    """With "linear" the learning rate falls to 0 at `run.horizon`."""
+    lr_schedule: Literal["constant", "linear", "inverse-root"] = "constant"
+    """With "linear" the learning rate falls to 0 at `run.horizon`. With "inverse-root" it is divided by
+    the root of 1 + steps / 20,000, which needs no horizon."""
     optimizer: UpdateRule | Named = "adam"
     """A built-in rule (adam, adagrad, rmsprop, centered-rmsprop, sgd or nesterov), which the next three
     keys tune. Or any torch optimiser, as "torch.optim:AdamW" or a table with such a `name` and its
@@ -197,6 +240,8 @@ class OptimizerSettings(Settings):
 
 class GradientSettings(OptimizerSettings):
     """What the `[algorithm]` table of every gradient algorithm has."""
+
+    agent_keys = ("normalize_rewards",)
 
     gamma: Fraction = 0.99
     """Discount per step."""

@@ -58,12 +58,13 @@ class Actor:
 
         They last until its next call.
         """
-        wanted = [*keys, *(("next", key) for key in self.memory_keys)]
+        memory = [("next", key) for key in self.memory_keys]
 
         def act(inputs: list[Tensor]) -> list[Tensor]:
             data = TensorDict(dict(zip(self.inputs, inputs, strict=True)), [self.batch_size])
             data = run_policy(self.part, data, not deterministic, self._is_trained)
-            return [data[key] for key in wanted]
+            # State that only exploration keeps is left as it is by a step that does not explore.
+            return [*(data[key] for key in keys), *(data.get(key, data[key[1]]) for key in memory)]
 
         return partial(self.part.bind(act), list(self.inputs.values()))
 

@@ -15,6 +15,7 @@ from rlplug.contracts.learner import Learner, Served
 from rlplug.contracts.model import Model
 from rlplug.contracts.report import Report
 from rlplug.gradient.actor import collector_task
+from rlplug.gradient.backlog import MOST_STEPS, Backlog
 from rlplug.gradient.learned_state import LearnedState
 from rlplug.gradient.model import UpdatedModel
 from rlplug.gradient.normalizer import Normalizer
@@ -69,6 +70,7 @@ class GradientLearner(Learner):
         self._learned = LearnedState(algorithm, flat, self.updates)
         self._find_modules()
         self._may_have_changed = False
+        self._backlog = None if setup.spaces.has_images or setup.segment_size >= MOST_STEPS else Backlog()
         self._report = Report()
         self._numbers: tuple[Any, list[tuple[Any, Any]]] = None, []
         groups = setup.recipe.env.settings.groups or 1
@@ -116,16 +118,20 @@ class GradientLearner(Learner):
                 schedule.move_to(now + taken * in_lockstep)
             if not team.all_agree(collector.fill(team.is_stopping)):
                 break
-            self._require_finite(batch := collector.collect())
-            batch = batch.copy() if self._options.is_watched else batch
+            self._require_finite(collected := collector.collect())
+            batch = collected.copy() if self._options.is_watched else collected
             taken += collector.frames_per_batch
             self.own_steps += collector.frames_per_batch
             self.steps = now + taken * in_lockstep
             # As late as can be: what another worker writes between this and the push is lost.
             for mirror in self._learned.mirrors:
                 mirror.pull()
-            if (rewards := self.algorithm.reward_scale) is not None:
-                rewards.observe(batch, team)
+            due = self._due_for_statistics(collected)
+            if due is not None and (rewards := self.algorithm.reward_scale) is not None:
+                rewards.observe(due, team)
+            if due is not None and self._has_no_statistics():  # the policy has seen nothing of this batch
+                self._observe(due)
+                due = None
             if self.own_steps % INSPECTION_PERIOD < collector.frames_per_batch:
                 self.algorithm.inspect(batch, self)
             if self._options.is_watched:
@@ -133,12 +139,25 @@ class GradientLearner(Learner):
             self.algorithm.learn(batch, self)
             if self._options.is_watched:
                 self._look()
-            # Last, so that a batch is learned from as it was seen.
-            for normalizer in self._normalizers:
-                normalizer.observe(batch, team)
+            if due is not None:  # last, so that a batch is learned from as it was seen
+                self._observe(due)
             for mirror in self._learned.mirrors:
                 mirror.push()
         return taken
+
+    def _due_for_statistics(self, batch: TensorDictBase) -> TensorDictBase | None:
+        if not self._normalizers and self.algorithm.reward_scale is None:
+            return None
+        if self._backlog is None:
+            return batch
+        return self._backlog.add(batch, self.collector.frames_per_batch, self.own_steps)
+
+    def _has_no_statistics(self) -> bool:
+        return any(not it.is_image and not it.count for it in self._normalizers)
+
+    def _observe(self, batch: TensorDictBase) -> None:
+        for normalizer in self._normalizers:
+            normalizer.observe(batch, self.setup.team)
 
     def _require_finite(self, batch: TensorDictBase) -> None:
         if batch is not self._numbers[0]:  # one that is refilled in place need not be searched again
@@ -226,6 +245,7 @@ class GradientLearner(Learner):
             "buffer": buffer_state(self.buffer) if has_buffer and is_saved else None,
             "lost_buffer": has_buffer and not is_saved,
             "reward_sums": None if rewards is None else rewards.sums.tolist(),
+            "backlog": self._backlog.state_dict() if self._backlog else [],
             "steps": self.steps,
             "own_steps": self.own_steps,
             "stored_since": self.stored_since,
@@ -244,6 +264,8 @@ class GradientLearner(Learner):
         elif state["lost_buffer"]:
             self.stored_since = self.steps
             lost.append("The buffer was not saved, so learning waits until a new one has warmed up.")
+        if self._backlog:
+            self._backlog.load_state_dict(state.get("backlog", []))
         if self.algorithm.reward_scale is not None:
             self.algorithm.reward_scale.sums[:] = state["reward_sums"]
         if self.collector.load_state_dict(state["collector"]) is False:

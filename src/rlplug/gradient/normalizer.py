@@ -8,10 +8,12 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlplug.contracts.learner import Team
-from rlplug.contracts.spaces import Field
+from rlplug.contracts.spaces import Array, Field
 
 SPIKE = 30
 REWARD_SPIKE = 1000  # wider, since a goal may well pay a hundred times what the way to it does
+TINY = 1e-36  # a variance that counts as none, whatever the units
+REWARD_LIMIT = 100  # which leaves alone any reward that comes once in 10,000 steps
 LARGEST = 1e15  # whose squares float32 can add up
 
 
@@ -45,6 +47,8 @@ class Normalizer(nn.Module):
     count: Tensor
     mean: Tensor
     variance: Tensor
+    scale: Tensor
+    """One over the deviation. For a vector it begins at 0, since nothing is known yet of its units."""
 
     def __init__(self, key: str, field: Field, to_floats: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -52,50 +56,53 @@ class Normalizer(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean", torch.zeros(field.shape))
         self.register_buffer("variance", torch.ones(() if field.is_image else field.shape))
+        self.register_buffer("scale", torch.ones(()) if field.is_image else torch.zeros(field.shape))
 
     def forward(self, observation: Tensor) -> Tensor:
-        scale = (self.variance + 1e-8).rsqrt()
-        return (observation - self.mean).mul_(scale / 3 if self.is_image else scale).clamp_(-5, 5)
+        return (observation - self.mean).mul_(self.scale / 3 if self.is_image else self.scale).clamp_(-5, 5)
 
     def observe(self, batch: TensorDictBase, team: Team) -> None:
         """Takes in a batch [environments, time], by Chan's rule for merging means and variances."""
+        count = int(self.count)
         if self.is_image:  # consecutive frames are nearly alike, so one for each environment is enough
             samples = self._to_floats(batch[self.key][:, -1].to(self.mean.device, non_blocking=True))
         else:
-            samples = self._without_spikes(batch[self.key].to(self.mean.device)).flatten(0, 1)
-        mean = samples.mean(0)
+            samples = self._without_spikes(batch[self.key].to(self.mean.device), count).flatten(0, 1)
+        mean = (samples - samples[0]).mean(0).add_(samples[0])  # exact for an element that never changes
         if team.average:
             team.average(mean)
         variance = (samples - mean).square_().mean(0)
         if team.average:
             team.average(variance)
-        self.count += len(samples)
-        weight = len(samples) / self.count
-        shift = mean - self.mean
-        self.mean += weight * shift
-        spread = variance + (1 - weight) * shift.square()
+        weight = len(samples) / (count + len(samples))
+        spread = variance + (1 - weight) * (mean - self.mean).square_()
+        self.mean.lerp_(mean, weight)
         self.variance.lerp_(spread.mean() if self.is_image else spread, weight)
+        self.scale.copy_((self.variance + (1e-8 if self.is_image else TINY)).rsqrt_())
+        self.count += len(
+            samples
+        )  # last, so that no other worker builds on statistics that are not there yet
 
-    def _without_spikes(self, samples: Tensor) -> Tensor:
+    def _without_spikes(self, samples: Tensor, count: int) -> Tensor:
         """One faulty reading would otherwise stay in the variance, and flatten its element, for ever.
 
         A value counts as at most `SPIKE` times the deviation so far, or what half the batch's steps reach.
         """
         reach = self.variance.sqrt()
-        if self.count and ((samples - self.mean).abs_() <= SPIKE * reach).all():
+        if count and ((samples - self.mean).abs_() <= SPIKE * reach).all():
             return samples
         samples = samples.clamp(-LARGEST, LARGEST)
-        middle, reach = (
-            (self.mean, reach) if self.count else (samples.flatten(0, 1).median(0).values, 0 * reach)
-        )
+        middle, reach = (self.mean, reach) if count else (samples.flatten(0, 1).median(0).values, 0 * reach)
+        distances = (samples - middle).abs_()
         if usual_steps := samples.shape[1] // 2:
-            reach = reach.maximum((samples - middle).abs_().amax(0).kthvalue(usual_steps, 0).values)
-        limit = torch.where(reach > 0, SPIKE * reach, 1)  # what has never changed must be able to begin
+            reach = reach.maximum(distances.amax(0).kthvalue(usual_steps, 0).values)
+        # What has never changed must be able to begin.
+        limit = SPIKE * reach.where(reach > 0, distances.where(distances > 0, LARGEST).amin((0, 1)))
         return samples.clamp(middle - limit, middle + limit)
 
 
 class RewardScale(nn.Module):
-    """Divides rewards by the root mean square of the discounted sum of past ones, and clips to [-10, 10].
+    """Divides rewards by the root mean square of the discounted sum of past ones, and clips them.
 
     Their deviation, which others use, is 0 for a constant reward.
     """
@@ -113,10 +120,10 @@ class RewardScale(nn.Module):
 
     @property
     def scale(self) -> Tensor:
-        return (self.square + 1e-12).sqrt()
+        return (self.square + TINY).sqrt()
 
     def forward(self, reward: Tensor) -> Tensor:
-        return (reward / self.scale).clamp(-10, 10)
+        return (reward / self.scale).clamp(-REWARD_LIMIT, REWARD_LIMIT)
 
     def observe(self, batch: TensorDictBase, team: Team) -> None:
         rewards, starts = (batch[key].numpy(force=True)[..., 0].T for key in (("next", "reward"), "is_init"))
@@ -125,11 +132,21 @@ class RewardScale(nn.Module):
             usual = np.sort(abs(rewards).max(1))[len(rewards) // 2 - 1] if len(rewards) > 1 else 0
             limit = min(max(limit, REWARD_SPIKE * float(usual)) or LARGEST, LARGEST)
             rewards = rewards.clip(-limit, limit)
-        sums = np.empty(rewards.shape)
-        for t, discounts in enumerate(self.gamma * ~starts):
-            sums[t] = self.sums = discounts * self.sums + rewards[t]
+        sums = _discounted_sums(rewards.astype(np.float64), ~starts * self.gamma, self.sums)
         square = self.square.new_full((), np.square(sums).mean())
         if team.average:
             team.average(square)
+        self.square.lerp_(square, sums.size / (int(self.count) + sums.size))
         self.count += sums.size
-        self.square.lerp_(square, sums.size / self.count)
+
+
+def _discounted_sums(rewards: Array, discounts: Array, latest: Array) -> Array:
+    """Over [time, environments], in log(time) passes. It goes on from `latest`, and updates that."""
+    sums, reach = rewards.copy(), 1
+    sums[0] += discounts[0] * latest
+    while reach < len(sums):
+        sums[reach:] += discounts[reach:] * sums[:-reach]
+        discounts[reach:] *= discounts[:-reach]
+        reach *= 2
+    latest[:] = sums[-1]
+    return sums

@@ -6,7 +6,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlplug.kit.schedule import Schedule, horizon
+from rlplug.kit.schedule import InverseRootSchedule, Schedule, horizon
 from rlplug.recipe.setup import Setup
 
 
@@ -34,5 +34,7 @@ class Objective(nn.Module):
         self.settings = settings = settings or setup.settings
         if settings.lr_schedule == "linear":
             self.lr = Schedule(settings.lr, 0.0, horizon(setup, "algorithm.lr_schedule"))
+        elif settings.lr_schedule == "inverse-root":
+            self.lr = InverseRootSchedule(settings.lr, 0.0, 20_000)
         else:
             self.lr = Schedule(settings.lr, settings.lr, 0)

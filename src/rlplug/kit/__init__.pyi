@@ -8,6 +8,7 @@ from .distributions import Categorical as Categorical
 from .distributions import Gaussian as Gaussian
 from .distributions import SquashedGaussian as SquashedGaussian
 from .exploration import EpsilonGreedy as EpsilonGreedy
+from .exploration import RandomHolds as RandomHolds
 from .exploration import sometimes_random as sometimes_random
 from .layers import mask_scores as mask_scores
 from .layers import orthogonal as orthogonal

@@ -3,7 +3,7 @@
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.envs import ExplorationType, exploration_type
 
 from rlplug.kit.layers import mask_scores
@@ -42,3 +42,32 @@ class EpsilonGreedy(TensorDictModuleBase):
                 action, values, allowed, self.epsilon.end if is_trained_agent() else self.epsilon.value
             )
         return data.set("action", action)
+
+
+class RandomHolds(nn.Module):
+    """Holds each random action for n steps, with a chance of about 1 / n^2 (Dabney et al., 2021).
+
+    Actions that are drawn anew at each step cancel out, and never get far. The action and the steps
+    that are left of it are recurrent state, in training only.
+    """
+
+    KEY = "held_action"
+
+    def __init__(self, longest: int) -> None:
+        super().__init__()
+        self.longest, self._mean = longest, sum(1 / n for n in range(1, longest + 1))
+
+    def forward(self, data: TensorDictBase, drawn: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+        """Where to act at random [rows, 1], in about this share of all steps, and how.
+
+        `drawn` [rows, size] is a new random action for each row, as floats.
+        """
+        held, left = drawn, torch.zeros_like(drawn[:, :1])
+        if self.KEY in data:
+            held, left = data[self.KEY][:, 1:], data[self.KEY][:, :1].masked_fill(data["is_init"], 0)
+        chance = share / (share + self._mean * (1 - share))
+        begins = torch.where(left < 1, torch.rand_like(left), 1) < chance
+        left = torch.where(begins, torch.rand_like(left).clamp_min(1 / self.longest).reciprocal(), left)
+        held = torch.where(begins, drawn, held)
+        data["next", self.KEY] = torch.cat([(left - 1).clamp_min(0), held], 1)
+        return left >= 1, held

@@ -34,6 +34,13 @@ class Schedule(nn.Module):
             self._current[()] = value
 
 
+class InverseRootSchedule(Schedule):
+    """`start` over the root of 1 + the step count / `steps`. It never ends, so a run can be extended."""
+
+    def at(self, steps: int) -> float:
+        return self.start / (1 + steps / self.steps) ** 0.5
+
+
 def horizon(setup: Setup, key: str) -> int:
     """The steps that a whole-run schedule spans. `key` is the setting that asked for the schedule."""
     if setup.recipe.run.horizon is None:

@@ -35,6 +35,11 @@ def bundled_recipes(registry: Registry | None = None) -> dict[str, list[tuple[Pa
     return recipes
 
 
+def is_bundled(source: str) -> bool:
+    own = (path for found in bundled_recipes().values() for path, owner in found if owner == "rlplug")
+    return Path(source).resolve() in own
+
+
 def locate(name: str, registry: Registry, beside: Path = Path()) -> Path:
     """The file of this name or, failing that, the bundled recipe."""
     path = beside / Path(name).expanduser()

@@ -23,6 +23,9 @@ class RunSettings(Settings):
     """Seeds the weights, the exploration and the environments."""
     horizon: PositiveInt | None = None
     """Steps over which schedules run. Default: `steps`."""
+    defaults: Literal["suited", "plain"] = "suited"
+    """With "suited", what the recipe leaves out follows the spaces and the budget. With "plain", each key
+    has its own fixed default."""
     compile: Literal["auto"] | CompileMode = "auto"
     """Run plain PyTorch ("off"), a recorded graph ("trace") or machine code built from it ("native")."""
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
@@ -37,7 +40,7 @@ class RunSettings(Settings):
     """The folder of another run, or one of its checkpoints, whose agent this one starts from."""
 
     def may_change(self, key: str) -> bool:
-        return key not in ("seed", "horizon", "init_from")
+        return key not in ("seed", "horizon", "init_from", "defaults")
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:
@@ -58,6 +61,8 @@ class EvaluationSettings(Settings):
     """Take the best action rather than sample one."""
     max_steps: PositiveInt = 30_000
     """An episode is cut, and scored as it stands, after this many steps."""
+    random_baseline: bool = True
+    """Play the final episodes with random actions too, for comparison."""
     env: dict[str, Any] = Field(default_factory=dict)
     """Keys of `[env]` that differ in evaluation."""
 

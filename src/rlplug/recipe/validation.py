@@ -4,12 +4,13 @@ import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from inspect import get_annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from rlplug.contracts.settings import GradientSettings, Settings
+from rlplug.contracts.settings import GradientSettings, Settings, Task
 from rlplug.plugins.registry import Entry, PluginSource, installed
 from rlplug.recipe.files import Draft, locate, merged
 from rlplug.recipe.model import TABLE_NAMES, Choice, Recipe
@@ -93,6 +94,12 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
     if issubclass(needs.settings, GradientSettings):
         uses = merged({"collector": {"name": "vector"}}, uses)
     defaults = merged(offers.defaults, uses)
+    if spaces is not None:
+        run = _settings(draft, "run", HOST_TABLES["run"], draft.tables.get("run", {}), defaults)
+        given_keys = {f"{table}.{key}" for table, keys in draft.tables.items() for key in keys}
+        task = Task(spaces, run.horizon or run.steps, given_keys)
+        suited = _suited(needs, task) if run.defaults == "suited" else {}
+        defaults = merged(merged(uses, suited), merged(offers.defaults, _without(uses, suited)))
 
     def choice(table: str, entry: Entry) -> Choice:
         given = {key: value for key, value in draft.tables.get(table, {}).items() if key != "name"}
@@ -126,6 +133,32 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
         with blame(draft, "evaluation.period"):
             raise UserError("is 0, so no evaluation would ever see run.target_return reached")
     return recipe
+
+
+def _suited(plugin: Any, task: Task) -> dict[str, dict[str, Any]]:
+    """What a variant has chosen for itself, as a field that it declares again or in its record, stands."""
+    *heirs, author = _up_to_suited_defaults(plugin.settings)
+    chosen = {f"algorithm.{key}" for heir in heirs for key in get_annotations(heir)}
+    if str(plugin.implementation).partition(".")[0] != author.__module__.partition(".")[0]:
+        chosen |= {f"{table}.{key}" for table, keys in plugin.defaults.items() for key in keys}
+    tables: dict[str, dict[str, Any]] = {}
+    for key, value in plugin.settings.suited_defaults(task._replace(given={*task.given, *chosen})).items():
+        table, _, name = key.partition(".")
+        if key not in chosen:
+            tables.setdefault(table, {})[name] = value
+    return tables
+
+
+def _up_to_suited_defaults(model: type[Settings]) -> list[type]:
+    count = next(index for index, it in enumerate(model.__mro__, 1) if "suited_defaults" in vars(it))
+    return list(model.__mro__[:count])
+
+
+def _without(tables: Mapping[str, Any], taken: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        table: {key: it for key, it in keys.items() if key not in taken.get(table, ())}
+        for table, keys in tables.items()
+    }
 
 
 def command_settings(draft: Draft, name: str) -> Any:

@@ -1,5 +1,6 @@
 """Brings the contents of a checkpoint up to the current format."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,17 @@ NUMPY_SCALARS: list[Any] = [np.bool_().__reduce__()[0], np.dtype, np.dtypes.Bool
 def upgrade(contents: dict[str, Any]) -> dict[str, Any]:
     if contents["format_version"] < 3:
         contents["spaces"] |= _scales_of_format_2(contents["spaces"])
+        learners = [contents.get("learner"), *(it["state"] for it in contents.get("learners", ()))]
+        for state in [contents["agent"], *(it.get("algorithm") for it in learners if isinstance(it, dict))]:
+            if isinstance(state, dict):
+                _add_scales_of_normalizers(state)
     return contents
+
+
+def _add_scales_of_normalizers(state: dict[str, Any]) -> None:
+    """They were worked out on each use, from variances that had a floor."""
+    for key in [it for it in state if re.search(r"\b(observation|pixels\w*)\.variance$", str(it))]:
+        state.setdefault(key.removesuffix("variance") + "scale", (state[key] + 1e-8).rsqrt())
 
 
 def _scales_of_format_2(data: dict[str, Any]) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class SavedRun:
         self.steps: int = contents["steps"]
         self.spaces = Spaces.from_data(contents["spaces"])
         self.draft = Draft(str(folder), registry=asked.registry)
+        self.draft.merge({"run": {"defaults": "plain"}}, self.draft.source)  # formats 1 and 2 knew no others
         self.draft.merge(contents["recipe"], self.draft.source)
         if (files := contents.get("plugin_files")) and not asked.registry.given:
             if not self.is_trusted:

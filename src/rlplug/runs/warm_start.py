@@ -17,17 +17,23 @@ def read_start(run_or_checkpoint: str) -> dict[str, Any]:
         raise UserError(str(error), "run.init_from") from error
 
 
-def inherit_normalizers(draft: Draft, recipe: Recipe, start: dict[str, Any]) -> None:
-    """The agent's weights expect inputs and values in the units that it was trained with."""
-    origin = draft.origin("run.init_from")
-    for table, key, is_used in (
-        ("algorithm", "normalize_rewards", hasattr(recipe.algorithm.settings, "normalize_rewards")),
-        ("network", "normalize", "network" in recipe.algorithm.entry.plugin.defaults),  # type: ignore[attr-defined]
-    ):
-        if is_used and key in start["recipe"].get(table, {}):
+def inherit_settings(draft: Draft, recipe: Recipe, start: dict[str, Any]) -> None:
+    """Those that the agent's weights depend on, where the recipe leaves them out.
+
+    Its normaliser is always needed, unless the line that names the source says otherwise.
+    """
+    origin, source = draft.origin("run.init_from"), start["recipe"]
+    keys = {"algorithm": recipe.algorithm.settings.agent_keys, "network": ()}
+    if "network" in recipe.algorithm.entry.plugin.defaults and "network" in source:  # type: ignore[attr-defined]
+        name = source["network"]["name"]
+        is_same_kind = str(draft.tables.get("network", {}).get("name", name)).lower() == name
+        keys["network"] = tuple(source["network"]) if is_same_kind else ("normalize",)
+    for table, names in keys.items():
+        for key in names:
             is_chosen = key in draft.tables.get(table, {})
-            if not is_chosen or (table == "network" and draft.origin("network.normalize") != origin):
-                draft.override(f"{table}.{key}", start["recipe"][table][key], origin)
+            is_overruled = key == "normalize" and draft.origin("network.normalize") != origin
+            if key in source[table] and (not is_chosen or is_overruled):
+                draft.override(f"{table}.{key}", source[table][key], origin)
 
 
 def fitted(state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

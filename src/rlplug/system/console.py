@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,12 @@ LIBRARY_FILE = re.compile(r"-packages[\\/](lightning|torch|torchrl|tensordict)[\
 def say(message: str = "", file: TextIO | None = None) -> None:
     """Prints lines, which may hold a user's text."""
     print("\n".join(map(printable, message.split("\n"))), file=file, flush=True)
+
+
+def wrapped(text: str) -> str:
+    """For a terminal. Options at its end, from the first `--set`, stay on one line that can be pasted."""
+    words, first, options = text.partition("--set ")
+    return textwrap.fill(words, 100) + f"\n  {first}{options}" * bool(first)
 
 
 def notice(message: str) -> None:

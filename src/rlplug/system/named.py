@@ -30,7 +30,9 @@ class Maker(partial[Any]):
 
     def takes(self, argument: str) -> bool:
         """Whether it has this parameter, and the recipe has left it out."""
-        return argument in inspect.signature(self.func).parameters and argument not in self.keywords
+        # A metaclass, as TorchRL's samplers have, hides the constructor's signature.
+        function = self.func.__init__ if isinstance(self.func, type) else self.func  # type: ignore[misc]
+        return argument in inspect.signature(function).parameters and argument not in self.keywords
 
 
 def find_named(named: str | Mapping[str, Any], base: str, key: str) -> Maker:

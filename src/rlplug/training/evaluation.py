@@ -1,10 +1,10 @@
 """Scores an agent on environments of its own."""
 
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
-from statistics import fmean, pstdev
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,43 +15,16 @@ from rlplug.contracts.report import Episode, info_means
 from rlplug.recipe.setup import Setup
 from rlplug.recipe.validation import blame, evaluation_env_settings
 from rlplug.runs.saved_run import SavedRun
+from rlplug.system.errors import UserError
 from rlplug.system.machine import usable_cores
 from rlplug.system.randomness import private_randomness, seed_globally
 from rlplug.system.watchdog import polling, still_working
+from rlplug.training.baselines import RandomPolicy, Rule
+from rlplug.training.score import Score
 
 
-@dataclass(frozen=True)
-class Score:
-    returns: list[float]
-    lengths: list[int]
-    cut: int
-    """How many episodes ran into `evaluation.max_steps`."""
-    views: dict[str, float]
-    """What the environment makes of the mean, such as a normalised score, and its mean `info` values."""
-
-    @property
-    def mean(self) -> float:
-        return fmean(self.returns)
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "return_mean": self.mean,
-            "return_std": pstdev(self.returns),
-            **self.views,
-            "length_mean": fmean(self.lengths),
-            "episodes_cut": self.cut,
-            "returns": self.returns,
-            "lengths": self.lengths,
-        }
-
-    def __str__(self) -> str:
-        parts = [f"{self.mean:,.2f} +/- {pstdev(self.returns):,.2f} over {len(self.returns)} episodes"]
-        parts += [f"{self.cut} cut at evaluation.max_steps"] * bool(self.cut)
-        views = [
-            f"{name.replace('_', ' ')} {value:,.{0 if isinstance(value, int) else 2}f}"
-            for name, value in self.views.items()
-        ]
-        return ("\n  " if len(views) > 3 else ", ").join([", ".join(parts), *views])
+class _TakesTooLong(Exception):
+    pass
 
 
 class Evaluator:
@@ -66,10 +39,10 @@ class Evaluator:
     def open(self, is_first_copy: bool = True) -> VectorEnv:
         if self._env is None:
             source, is_given = self.source, "num_envs" in map(str.lower, self.settings.env)
-            count = min(
+            copies = min(
                 self.settings.episodes, source.settings.num_envs if is_given else source.evaluation_copies()
             )
-            make = partial(source.make, count, cores=usable_cores(), training=False)
+            make = partial(source.make, copies, cores=usable_cores(), training=False)
             make = make if self._on_frame is None else partial(source.make_filmed, self._on_frame)
             with private_randomness():
                 seed_globally(self.setup.seed("evaluation environments"))  # a constructor may draw a map
@@ -81,6 +54,23 @@ class Evaluator:
         if self._has_played and self.source.may_remember_episodes:
             self.close()
         return self.score(agent, self.setup.seed("final evaluation"), poll)
+
+    def beside_random(self, score: Score, poll: Callable[[], None] = lambda: None) -> Score:
+        """Random play may never end an episode, so it is given up once it takes far longer than the agent."""
+        recipe, steps = self.setup.recipe, count()
+        if not (self.settings.random_baseline and recipe.algorithm.load().improves_policy):
+            return score
+        most = max(3 * sum(score.lengths), min((recipe.run.steps or 100_000) // 5, 20_000))
+
+        def limited() -> None:
+            poll()
+            if next(steps) > most:
+                raise _TakesTooLong
+
+        with suppress(_TakesTooLong):
+            random = self.final_score(RandomPolicy(self.setup.spaces.raw), limited)
+            return replace(score, baselines=score.baselines | {"random": random})
+        return score
 
     def score(self, agent: Agent, seed: int, poll: Callable[[], None] = lambda: None) -> Score:
         """`poll` is called at every step, and may raise to give up. Training's randomness is untouched."""
@@ -126,13 +116,20 @@ class Evaluator:
             env.close()
 
 
-def evaluate_saved(saved: SavedRun, on_frame: Any = None) -> Score:
+def evaluate_saved(saved: SavedRun, on_frame: Any = None, rule: Any = None) -> Score:
     """With nothing changed, this repeats the run's final evaluation."""
     setup = Setup(recipe := saved.recipe(), saved.spaces)
+    rival = None if rule is None else Rule(saved.spaces.raw, rule)
+    if rival and on_frame:
+        raise UserError("A video shows the agent alone, so it cannot go with a rule.")
     source = saved.source(recipe, evaluation_env_settings(recipe, saved.draft))
     with closing(Evaluator(setup, source, on_frame)) as evaluator:
         with blame(saved.draft, "env.id"):
             evaluator.open()
         agent = saved.make_agent("auto")
         with blame(saved.draft, "env.id"):
-            return evaluator.final_score(agent)
+            score = evaluator.final_score(agent)
+            score = score if on_frame else evaluator.beside_random(score)
+        if rival:
+            score.baselines["rule"] = evaluator.final_score(rival)
+        return score

@@ -20,7 +20,7 @@ from rlplug.recipe.model import Choice, Recipe
 from rlplug.recipe.setup import Setup
 from rlplug.recipe.sizes import WeightBudget, require_room_for_update
 from rlplug.recipe.validation import blame, evaluation_env_settings, least_memory, make_source, validate
-from rlplug.runs.warm_start import fitted, inherit_normalizers, read_start
+from rlplug.runs.warm_start import fitted, inherit_settings, read_start
 from rlplug.system.console import notice
 from rlplug.system.errors import UserError
 from rlplug.training.named_callbacks import find_extras
@@ -82,7 +82,7 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
         if recipe.run.init_from is not None and not is_resumed:
             start = read_start(recipe.run.init_from)
             past = Spaces.from_data(start["spaces"])
-            inherit_normalizers(draft, recipe, start)
+            inherit_settings(draft, recipe, start)
         if not is_resumed and draft.origin("run.steps") != draft.origin("run.horizon") == draft.source:
             require_learning_to_the_end(recipe)
     sample, spaces = find_spaces(draft, source, past)

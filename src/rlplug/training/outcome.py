@@ -2,7 +2,6 @@
 
 import platform
 import shlex
-import textwrap
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -11,13 +10,13 @@ from typing import Any
 from rlplug.runs.checkpoints import FORMAT_VERSION
 from rlplug.runs.record import RunRecord
 from rlplug.runs.run_folder import write_summary
-from rlplug.system.console import notice, say
+from rlplug.system.console import notice, say, wrapped
 from rlplug.system.errors import UserError, without_secrets
 from rlplug.system.files import replacing
-from rlplug.training.evaluation import Score
 from rlplug.training.module import Training
 from rlplug.training.progress import learning_curve
 from rlplug.training.saving import Folder
+from rlplug.training.score import Score
 
 LIBRARIES = ("rlplug", "torch", "torchrl", "tensordict", "lightning", "gymnasium", "numpy")
 
@@ -50,7 +49,7 @@ def show_result(training: Training, run: RunRecord, score: Score) -> None:
         say("It has not converged, so its values and policy may be far off. Resume it with a higher limit.")
     say(f"The best agent is from step {summary['best_steps']:,}.\nEvaluated return: {score}")
     for finding in run.findings(training.job.registry):
-        say(f"\n{textwrap.fill(finding, 100)}\n")
+        say(f"\n{wrapped(finding)}\n")
     say(f"Run folder: {run.path}")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlplug.recipe.devices import obstacle
-from rlplug.recipe.files import Draft
+from rlplug.recipe.files import Draft, is_bundled
 from rlplug.recipe.model import Choice, Recipe
 from rlplug.recipe.validation import blame, validate
 from rlplug.runs.saved_run import SavedRun
@@ -26,7 +26,9 @@ def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: boo
         refuse(folder, (name for name in named if name not in vouched))
 
     given = {f"{table}.{key}" for table, keys in asked.tables.items() for key in keys}
-    if is_whole_recipe:
+    # A bundled recipe had settings of its own before format 3, and the run keeps those.
+    was_tuned = saved.contents["format_version"] < 3 and is_bundled(asked.source)
+    if is_whole_recipe and not was_tuned:
         for key in set(saved.contents.get("given", ())) - given:
             draft.override(key, None, asked.source)
     for key, origin in asked.origins.items():

@@ -125,4 +125,6 @@ class Evaluation:
 
 
 def _protocol(tables: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in tables["evaluation"].items() if key != "period"}
+    return {
+        key: value for key, value in tables["evaluation"].items() if key not in ("period", "random_baseline")
+    }

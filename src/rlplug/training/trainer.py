@@ -68,7 +68,7 @@ def train(
             best = read_checkpoint(find_checkpoint(training.folder, None))
             job.agent.load_state_dict(best["agent"])
             evaluator.agent.load_state_dict(best["agent"])
-            score = evaluator.final_score(evaluator.agent, poll)
+            score = evaluator.beside_random(evaluator.final_score(evaluator.agent, poll), poll)
             record_result(training, score, best["steps"])
         except BaseException as error:
             if isinstance(error, OSError):
