@@ -1,6 +1,7 @@
 """On-policy methods on one actor and one critic: `a3c` and `a2c`, `ppo` and `reinforce`."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -94,13 +95,16 @@ class PpoSettings(ActorCriticSettings):
 
     @classmethod
     def suited_defaults(cls, task: Task) -> dict[str, Any]:
-        """Rewards and vectors are normalised. With images: 4 epochs and an entropy bonus. Without: ReLU, a
-        falling learning rate, and smaller segments and minibatches; for continuous actions, held noise
-        and a penalty beyond the bounds."""
+        """Rewards and vectors are normalised. With images: 4 epochs and an entropy bonus. Without: a falling
+        learning rate, and small segments and ReLU for a budget under 400,000 steps; for continuous
+        actions, held noise and a penalty beyond the bounds."""
         if task.spaces.has_images:
             return task.defaults(epochs=4, entropy_weight=0.01)
-        sizes = {"segment_steps": 64, "batch_size": 128}
-        return _for_vectors(task, lr=1e-3, gae_lambda=0.92, entropy_weight=0.003, **sizes)
+        defaults = partial(_for_vectors, task, gae_lambda=0.92, entropy_weight=0.003)
+        if task.steps is not None and task.steps < 400_000:
+            return defaults(lr=1e-3, segment_steps=64, batch_size=128)
+        # Large batches start more slowly, and end nearer to the best policy.
+        return defaults(lr=3e-3, segment_steps=256, batch_size=512, epochs=8) | {"network.activation": "tanh"}
 
 
 class ReinforceSettings(PolicySettings):
