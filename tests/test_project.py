@@ -64,6 +64,7 @@ def test_every_setting_has_a_line_of_help(entry):
     assert [key for key, field in entry.plugin.settings.model_fields.items() if not field.description] == []
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_its_own_recipes_from_any_folder(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "-o", "dist", ROOT], check=True, capture_output=True

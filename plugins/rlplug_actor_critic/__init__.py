@@ -96,13 +96,14 @@ class PpoSettings(ActorCriticSettings):
     @classmethod
     def suited_defaults(cls, task: Task) -> dict[str, Any]:
         """Rewards and vectors are normalised. With images: 4 epochs and an entropy bonus. Without: a falling
-        learning rate, and small segments and ReLU for a budget under 400,000 steps; for continuous
-        actions, held noise and a penalty beyond the bounds."""
+        learning rate, and small segments for a budget under 400,000 steps; for continuous actions, held
+        noise, a penalty beyond the bounds, and ReLU under such a budget."""
         if task.spaces.has_images:
             return task.defaults(epochs=4, entropy_weight=0.01)
         defaults = partial(_for_vectors, task, gae_lambda=0.92, entropy_weight=0.003)
         if task.steps is not None and task.steps < 400_000:
-            return defaults(lr=1e-3, segment_steps=64, batch_size=128)
+            activation = {"network.activation": "relu" if task.is_continuous else "tanh"}
+            return defaults(lr=1e-3, segment_steps=64, batch_size=128) | activation
         # Large batches start more slowly, and end nearer to the best policy.
         return defaults(lr=3e-3, segment_steps=256, batch_size=512, epochs=8) | {"network.activation": "tanh"}
 

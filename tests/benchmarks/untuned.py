@@ -48,6 +48,17 @@ def budget(algorithm, task):
     return TASKS[task][1].get(algorithm, 150_000)
 
 
+def chosen(algorithm, beginnings):
+    fitting = [task for task, (kind, _) in TASKS.items() if ONLY.get(algorithm, kind) == kind]
+    return [task for task in fitting if task.removeprefix("business:").startswith(tuple(beginnings))]
+
+
+def row(algorithm, task, results):
+    scores, seconds = zip(*results, strict=True)
+    each = ", ".join(f"{it:.4g}" if abs(it) < 1000 else f"{it:,.0f}" for it in scores)
+    return f"| {algorithm} | {task.removeprefix('business:')} | {each} | {median(seconds):.0f} s |"
+
+
 def train(algorithm, task, seed, changes):
     """On one core, so that runs can go side by side. The final score is over 50 episodes."""
     recipe = {
@@ -73,14 +84,11 @@ def main():
         key: tomllib.loads(f"it = {text}")["it"] for key, text in (it.split("=", 1) for it in options.set)
     }
     for algorithm in options.algorithms:
-        for task, (kind, _) in TASKS.items():
-            name = task.removeprefix("business:")
-            if ONLY.get(algorithm, kind) == kind and name.startswith(tuple(options.tasks)):
-                scores, seconds = zip(
-                    *(train(algorithm, task, it, changes) for it in options.seeds), strict=True
-                )
-                each = ", ".join(f"{it:,.4g}" if abs(it) < 1000 else f"{it:,.0f}" for it in scores)
-                print(f"| {algorithm} | {name} | {each} | {median(seconds):.0f} s |", flush=True)
+        for task in chosen(algorithm, options.tasks):
+            print(
+                row(algorithm, task, [train(algorithm, task, it, changes) for it in options.seeds]),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

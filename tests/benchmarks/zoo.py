@@ -24,7 +24,9 @@ def read_settings(algorithm, env_id):
     for key, value in settings.items():
         if str(value).startswith("lin_"):
             settings[key] = LinearSchedule(float(value.removeprefix("lin_")), 0, 1)
-    settings["policy_kwargs"] = eval(settings.get("policy_kwargs", "{}"))  # as RL Zoo reads it
+    settings["policy_kwargs"] = eval(
+        settings.get("policy_kwargs", "{}"), {"nn": torch.nn}
+    )  # as RL Zoo reads it
     if settings.pop("noise_type", None):
         settings["action_noise"] = NormalActionNoise(np.zeros(1), np.full(1, settings.pop("noise_std")))
     return settings

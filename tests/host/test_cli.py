@@ -52,6 +52,7 @@ def test_the_a3c_recipe_solves_cartpole_and_fills_its_folder(shell):
     assert json.loads(shell(f"eval {folder} --json").stdout)["returns"] == summary["eval_returns"]
 
 
+@pytest.mark.slow
 def test_an_environment_in_the_current_folder_trains_in_workers_and_cannot_spoil_json(shell):
     Path("my_env.py").write_text(NOISY)
     shell("run a3c --out run --set env.id=my_env:Noisy-v0 --set run.steps=500")

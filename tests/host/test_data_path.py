@@ -130,6 +130,7 @@ def test_a_run_with_stock_parts_resumes_exactly(train, changes):
     require_exact_resume(train, env__num_envs=4, **changes)
 
 
+@pytest.mark.slow
 def test_all_stock_parts_work_together_on_hogwild():
     changes = {
         "algorithm": {"name": "dqn", "optimizer": "torch.optim:AdamW", "lr": 0.01, "gamma": 0.5, **EARLY},

@@ -34,6 +34,7 @@ def test_tracing_changes_no_result(make_learner, register, changes):
 
 
 @pytest.mark.skipif(not has_cpp_compiler(), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_a_native_graph_follows_its_parameters_writes_in_place_and_is_built_once(derive, monkeypatch):
     weight, total = torch.ones(3), torch.zeros(3)
 

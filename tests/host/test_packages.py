@@ -42,6 +42,7 @@ def venv(tmp_path):
     return call
 
 
+@pytest.mark.slow
 def test_new_packages_install_conform_and_learn(shell, venv):
     folders = [f"./rlplug-my-{kind}" for kind in KINDS]
     for kind in KINDS:

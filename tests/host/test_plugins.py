@@ -23,6 +23,7 @@ def rlplug_algorithms():
 MANUAL = Path(__file__).parents[2].joinpath("docs/plugins.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"```python\n# (\w+)\.py\n(.*?)```(.*?)```sh\n(.*?)```", MANUAL, re.DOTALL)
 SPY = "run a2c --out run --set algorithm.name=spy --set run.steps=3200 --set trainer.accelerator=cpu"
+SPY += " --set run.defaults=plain --set env.num_envs=16"
 
 
 @pytest.fixture
@@ -60,6 +61,7 @@ def test_outside_plugins_reach_hogwild_workers_which_each_learn_on_one_thread(ou
     assert math.log(1 - filled, 0.999) > 0.9 * summary()["updates"]
 
 
+@pytest.mark.slow
 def test_a_learner_without_gradients_gets_the_same_run_folder_and_commands(outside):
     Path("bandit.toml").write_text(
         'algorithm.name = "bandit"\nenv.id = "tiny_envs:Chain-v0"\nenv.kwargs.rewards = [3]\nrun.steps = 99'
@@ -71,6 +73,7 @@ def test_a_learner_without_gradients_gets_the_same_run_folder_and_commands(outsi
     assert "These can: a2c, a3c, acer" in message
 
 
+@pytest.mark.slow
 def test_a_plugin_adds_a_command(outside):
     assert "Says hello" in outside("--help").stdout
     outside("greet ab --times 2")

@@ -147,6 +147,7 @@ def test_a_job_that_would_wait_for_ever_is_told_how_to_start(monkeypatch, variab
         rlplug.run("ppo", {"trainer": changes})
 
 
+@pytest.mark.slow
 def test_an_independent_task_of_srun_writes_its_own_events(shell):
     shell.environment = srun_tasks(shell)[1] | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "2"}
     shell(f"run a2c {CPU} --set trainer.devices=1 --set run.steps=400 --out run")

@@ -328,6 +328,7 @@ def test_what_cannot_fit_is_refused(train, changes, expected):
 
 
 @posix
+@pytest.mark.slow
 def test_a_signal_is_answered_in_mid_segment_and_the_folder_has_one_writer(shell):
     slow = "--set env.id=tiny_envs:Counter --set env.kwargs.seconds=0.05 --set algorithm.segment_steps=9999"
     process = shell.start(f"run ppo --out run {slow}")

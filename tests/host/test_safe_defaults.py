@@ -43,6 +43,7 @@ def train_as(algorithm, **options):
     return rlplug.run(BASE, QUICK | {"algorithm.name": "mine"}, plugins=[record], quiet=True, **options)
 
 
+@pytest.mark.slow
 def test_nothing_in_someone_elses_folder_runs_in_any_process(train, shell, monkeypatch):
     env = {"id": "CartPole-v1", "num_envs": 1, "subprocess": True, "wrappers": ["FlattenObservation"]}
     path = train(

@@ -126,6 +126,7 @@ OTHER_VALUES = {
     "algorithm__shared_trunk": True,
     "algorithm__normalize_rewards": True,
     "algorithm__initial_std": 0.5,
+    "algorithm__longest_hold": 9,
     "network__init": "uniform",
     "algorithm__variance": "softplus",
     "network__hidden": [],
@@ -144,10 +145,43 @@ def test_every_setting_changes_what_is_learned(make_learner):
         learner.advance(0, 120)
         return learner.updates[0].weights.tolist()
 
-    assert {f"algorithm__{key}" for key in ActorCriticSettings.model_fields} <= OTHER_VALUES.keys()
+    assert {f"algorithm__{key}" for key in ActorCriticSettings.model_fields} - OTHER_VALUES.keys() == {
+        "algorithm__exploration_steps",
+        "algorithm__bounds_weight",
+    }
     usual = result()
     assert result() == usual
     assert [key for key, value in OTHER_VALUES.items() if result(**{key: value}) == usual] == []
+
+
+def test_noise_is_held_only_at_first_and_each_sample_still_follows_the_policy(make_learner):
+    learner = make_learner(
+        env={"id": "Pendulum-v1", "num_envs": 100},
+        algorithm={
+            "name": "a2c",
+            "segment_steps": 100,
+            "longest_hold": 20,
+            "exploration_steps": 5,
+            "lr": 1e-12,
+        },
+    )
+    batch = learner.collector.collect().clone()
+    learner.advance(5, 1)
+    early, late = (it["action"][..., 0] for it in (batch, learner.collector.collect()))
+    repeats = [float((it.diff().abs() < 0.005).float().mean()) for it in (early, late)]
+    assert repeats == pytest.approx([1 - 1 / sum(1 / n for n in range(1, 21)), 0], abs=0.05)
+    assert [float(it.std()) for it in (early, late)] == pytest.approx([1, 1], abs=0.08)
+
+
+@pytest.mark.parametrize("name", ["a2c", "ppo", "reinforce"])
+def test_a_mean_beyond_the_bounds_has_a_penalty(make_learner, name):
+    settings = {"name": name, "bounds_weight": 0.5, "lr": 1e-12, "segment_steps": 200}
+    learner = make_learner(env={"id": "Pendulum-v1", "num_envs": 1}, algorithm=settings)
+    head = learner.algorithm.policy[1][0].mean
+    head.weight.data.zero_(), head.bias.data.fill_(-4)
+    learner.advance(0, 200)
+    total, count = learner.report().metrics["loss_bounds"]
+    assert total / count == pytest.approx(0.5 * 3**2)
 
 
 def test_distributions_agree_with_torch():

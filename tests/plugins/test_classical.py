@@ -376,7 +376,9 @@ def test_a_users_file_is_read_as_people_save_it_and_its_names_stay_text(capsys):
     assert table_of(run.path / "policy.csv")["low"]["action"] == "recharge"
     assert "end an episode: '=flat'" in capsys.readouterr().err
     assert (
-        rlplug.run(tables | {"algorithm": {"name": "a2c"}}, {"run.steps": 80}, quiet=True).summary["steps"]
+        rlplug.run(
+            tables | {"algorithm": {"name": "a2c"}}, {"run.steps": 80, "run.defaults": "plain"}, quiet=True
+        ).summary["steps"]
         == 80
     )
 

@@ -125,6 +125,7 @@ def test_eval_films_the_episode_that_it_scores(shell, train):
         ("uct", "CartPole-v1", (600, 400)),
     ],
 )
+@pytest.mark.slow
 def test_atari_games_and_planners_are_filmed_in_colour(name, env_id, size):
     tables = {"algorithm": {"name": name}, "env": {"id": env_id}, "run": {"steps": 1, "compile": "off"}}
     changes = {"evaluation": {"max_steps": 20, "episodes": 1}} | (
@@ -145,6 +146,7 @@ def test_what_cannot_be_filmed_leaves_no_file():
     assert sorted(path.name for path in Path().iterdir()) == ["config", "runs"]
 
 
+@pytest.mark.slow
 def test_an_export_says_which_wrappers_to_apply_first(train, shell):
     wrappers = ["TimeAwareObservation", {"name": "FrameStackObservation", "stack_size": 2}]
     shown = shell(f"export {train(env__wrappers=wrappers).path} --out policy.onnx").stdout

@@ -304,8 +304,8 @@ def test_a_torchrl_environment_gives_the_steps_of_the_gymnasium_one_inside(make_
 
 
 def test_native_and_batched_torchrl_environments_train():
-    done = run(lambda: SerialEnv(3, PendulumEnv), env__max_episode_steps=6, env__num_envs=4, run__steps=90)
-    assert (done.summary["steps"], done.summary["eval_lengths"]) == (90, [6, 6])
+    done = run(lambda: SerialEnv(3, PendulumEnv), env__max_episode_steps=6, env__num_envs=4, run__steps=96)
+    assert (done.summary["steps"], done.summary["eval_lengths"]) == (96, [6, 6])
     assert -2 <= done.agent.act({"th": 0, "thdot": 0, "params": PendulumEnv.gen_params()["params"]}) <= 2
 
 

@@ -114,3 +114,18 @@ def test_on_two_nodes_a_killed_worker_is_replaced_and_training_goes_on():
     assert saved["steps"] >= 6000
     assert 0.5 * saved["updates"] < first["server_updates"] <= saved["updates"] + 100
     torch.testing.assert_close(first["optimizers"], second["optimizers"], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_stock_parts_train_on_ray_and_a_torch_optimiser_is_refused():
+    tables = {
+        "algorithm": {"name": "dqn", "lr": 0.01, "gamma": 0.5, "learning_starts": 40, "batch_size": 16},
+        "env": {"id": "tiny_envs:Paying", "transforms": ["CatFrames"], "num_envs": 4},
+        "collector": {"name": "torchrl"},
+        "buffer": {"name": "torchrl"},
+        "runner": {"name": "ray", "workers": 1, "shards": 1},
+        "run": {"steps": 1500, "defaults": "plain"},
+    }
+    assert rlplug.run(tables, quiet=True).summary["eval_return_mean"] == 1
+    with pytest.raises(rlplug.UserError, match=r"algorithm.optimizer: parameter servers"):
+        rlplug.run(tables, {"algorithm.optimizer": "torch.optim:AdamW"}, quiet=True)

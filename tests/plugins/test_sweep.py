@@ -40,6 +40,7 @@ def weights(folder):
     return read_checkpoint(Path(folder, "checkpoints/latest.ckpt"))["agent"]
 
 
+@pytest.mark.slow
 def test_a_grid_survives_failures_equals_single_runs_and_is_not_run_twice(shell):
     Path("dying.py").write_text("import gymnasium.envs.classic_control" + DYING)
     variants = '[sweep.variants]\nfine = {}\nbad = { algorithm.gamma = 2 }\ndies = { env.id = "dying:Dying" }'

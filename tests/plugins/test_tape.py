@@ -145,7 +145,9 @@ def test_every_name_is_one_of_atens():
 
 @pytest.mark.parametrize("name", ["a2c", "ppo", "dqn", "rainbow", "sac"])
 def test_the_small_recipes_run_on_tapes_alone(name):
-    with closing(prepare(read_draft(name)).setup.make_learner(rlplug.Team())) as learner:
+    with closing(
+        prepare(read_draft(name, {"run.steps": 10_000})).setup.make_learner(rlplug.Team())
+    ) as learner:
         learner.advance(0, 1100)
         assert learner.report().updates
         assert {it.compiler for part in learner.parts for it in part.functions if it.calls} == {"tape"}

@@ -96,7 +96,7 @@ def _check_learning(trial: Trial, job: Job) -> None:
             right_since = 0 if fault else right_since or steps
             if is_finished or (right_since and steps >= 2 * right_since):
                 break
-        unchanged = fault and are_equal(first, learner.agent_state())
+        unchanged = fault and are_equal(*map(_without_statistics, (first, learner.agent_state())))
     trial.require(not unchanged, f"never changes its agent, in {steps:,} steps. Does any gradient reach it?")
     trial.require(not fault, f"{fault} (After {steps:,} steps.)")
 
@@ -144,3 +144,9 @@ def _check_tracing_and_resuming(trial: Trial, prepare_with: Any) -> None:
         "goes on differently after a resume, so it has state that it does not save. Keep that in "
         "buffers or in `get_extra_state`, and draw random numbers from the global generators.",
     )
+
+
+def _without_statistics(state: dict[str, Any]) -> dict[str, Any]:
+    """A normaliser's change whether or not anything is learned."""
+    owners = tuple(key.removesuffix("count") for key in state if str(key).endswith(".count"))
+    return {key: it for key, it in state.items() if not str(key).startswith(owners)}
