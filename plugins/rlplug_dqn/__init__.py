@@ -143,7 +143,7 @@ class RainbowSettings(DqnSettings):
                 "steps_per_update": 8,
                 "target_period": 500,
             }
-            defaults |= {f"algorithm.{key}": it for key, it in (own | {"stream_hidden": []}).items()}
+            defaults |= {f"algorithm.{key}": it for key, it in own.items()} | {"algorithm.stream_hidden": []}
         return defaults
 
 

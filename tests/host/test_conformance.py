@@ -24,6 +24,7 @@ TWINS = {"a3c": "a2c", "gorila": "dqn"}
 
 
 @pytest.mark.parametrize("plugin", BUNDLED, ids=lambda plugin: plugin.name)
+@pytest.mark.slow
 def test_every_bundled_plugin_conforms(plugin):
     if plugin.name in TWINS:
         twin = installed().find("algorithm", TWINS[plugin.name]).plugin

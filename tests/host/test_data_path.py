@@ -78,6 +78,7 @@ class ByName(rlplug.Network):
 
 
 @pytest.mark.parametrize("name", ["a2c", "dqn"])
+@pytest.mark.slow
 def test_a_network_may_ask_for_the_parts(register, name):
     plugin = rlplug.NetworkPlugin(
         name="by-name", summary="", implementation=ByName, settings=rlplug.NetworkSettings

@@ -170,6 +170,7 @@ def test_a_missing_extra_is_named(make_setup, monkeypatch):
 
 
 @pytest.mark.parametrize("entry", installed().of_kind("algorithm"), ids=lambda entry: entry.plugin.name)
+@pytest.mark.slow
 def test_a_recipe_needs_only_an_algorithm_an_environment_and_a_limit(entry):
     env_id = "FrozenLake-v1" if "discrete" in entry.plugin.actions else "Pendulum-v1"
     env_id = entry.plugin.trial.get("env.id", env_id)

@@ -439,6 +439,7 @@ def replace_q_head(algorithm):
 
 
 @pytest.mark.parametrize("surgery", [shrink, replace_head, grow, freeze, replace_q_head])
+@pytest.mark.slow
 def test_after_surgery_the_saved_agent_is_the_trained_one_and_resumes_exactly(surgery):
     plugin = operating(surgery, Dqn if surgery is replace_q_head else ActorCritic)
     changes = changes_for(
@@ -534,6 +535,7 @@ class StockSac(StockDqn):
 
 
 @pytest.mark.parametrize("kind", [objectives.ClipPPOLoss, objectives.A2CLoss])
+@pytest.mark.slow
 def test_torchrls_policy_gradients_train_from_a_plugin(kind):
     plugin = as_plugin(type("Mine", (Stock,), {"kind": kind}))
     same_as_plain(plugin)
@@ -541,6 +543,7 @@ def test_torchrls_policy_gradients_train_from_a_plugin(kind):
 
 
 @pytest.mark.parametrize(("kind", "actions"), [(StockDqn, "discrete"), (StockSac, "continuous")])
+@pytest.mark.slow
 def test_torchrls_off_policy_losses_train_from_a_plugin_with_or_without_values(kind, actions):
     plugin = as_plugin(kind, ReplaySettings, (actions,))
     same_as_plain(plugin, 160, env__id="CartPole-v1" if kind is StockDqn else "Pendulum-v1", **EARLY)

@@ -44,6 +44,7 @@ def test_training_sees_what_torchrls_transformed_environment_gives(make_learner,
 
 
 @pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.slow
 def test_evaluation_the_loaded_agent_and_its_export_all_apply_them(train, name):
     env_id, transforms = CHAINS[name]
     run = train(env__id=env_id, env__transforms=transforms, env__max_episode_steps=15)

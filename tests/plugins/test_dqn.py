@@ -196,6 +196,7 @@ def test_pop_art_follows_the_targets_and_changes_no_value(tabular, settings):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_true_values_are_found(train, settings, scale):
     quick = {"gamma": 0.5, "lr": 0.005, "lr_schedule": "linear", "learning_starts": 100, "target_period": 100}
     rewards = [0.0, 0.0, 2.0 * (scale or 50)]

@@ -61,6 +61,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_both_files_act_as_the_agent_does(case):
     name, network, *arguments = CASES[case]
     tables = {"algorithm": {"name": name}, "network": network, "run": {"steps": 256, "compile": "off"}}

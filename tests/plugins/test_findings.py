@@ -114,7 +114,7 @@ PLANTED = {
         Dose,
     ),
     "The learning rate is too small": ("ppo", {"algorithm.lr": 1e-9}, Saving),
-    "The critic explains nothing": ("ppo", {}, Recall),
+    "The critic explains nothing": ("ppo", {"algorithm.entropy_weight": 0.1}, Recall),
     "Still improving": (
         "a2c",
         {"run.steps": 20_000, "algorithm.lr": 3e-4, "algorithm.segment_steps": 5},
@@ -134,6 +134,7 @@ def train(name, changes, env):
 
 
 @pytest.mark.parametrize("title", PLANTED)
+@pytest.mark.slow
 def test_a_finding_names_the_planted_cause_and_following_it_helps(title, capsys):
     name, changes, env = PLANTED[title]
     before = train(name, changes, env)
@@ -148,6 +149,7 @@ def test_a_finding_names_the_planted_cause_and_following_it_helps(title, capsys)
 @pytest.mark.parametrize(
     ("name", "env", "best"), [("ppo", Saving, 60), ("a2c", Dose, -0.1), ("ppo", cartpole(), 500)]
 )
+@pytest.mark.slow
 def test_a_run_at_the_best_return_has_no_findings(name, env, best):
     run = train(name, {"run.steps": 40_000}, env)
     assert run.summary["eval_return_mean"] == pytest.approx(best, rel=0.02, abs=0.02)

@@ -241,7 +241,7 @@ class OptimizerSettings(Settings):
 class GradientSettings(OptimizerSettings):
     """What the `[algorithm]` table of every gradient algorithm has."""
 
-    agent_keys = ("normalize_rewards",)
+    agent_keys: ClassVar[tuple[str, ...]] = ("normalize_rewards",)
 
     gamma: Fraction = 0.99
     """Discount per step."""

@@ -84,7 +84,7 @@ def _check_learning(trial: Trial, job: Job) -> None:
         return method(state, **options)
 
     with closing(job.setup.make_learner(Team())) as learner:
-        first = deepcopy(learner.agent_state())
+        first = deepcopy(_without_statistics(learner.agent_state()))
         while steps < job.setup.recipe.run.steps or right_since:
             steps += learner.advance(steps, max(FIRST_LOOK, int(0.42 * steps)))
             is_finished = learner.report().finished
@@ -96,7 +96,7 @@ def _check_learning(trial: Trial, job: Job) -> None:
             right_since = 0 if fault else right_since or steps
             if is_finished or (right_since and steps >= 2 * right_since):
                 break
-        unchanged = fault and are_equal(*map(_without_statistics, (first, learner.agent_state())))
+        unchanged = fault and are_equal(first, _without_statistics(learner.agent_state()))
     trial.require(not unchanged, f"never changes its agent, in {steps:,} steps. Does any gradient reach it?")
     trial.require(not fault, f"{fault} (After {steps:,} steps.)")
 
