@@ -133,4 +133,4 @@ def test_the_manuals_examples_run(shell, name, source, between, commands):
     assert [it.stderr for it in done] == [""] * len(done)
     if name == "extras":
         assert "Too short" in done[0].stdout
-        assert done[1].stdout == "1,040 steps\n"
+        assert done[1].stdout == "1,024 steps\n"

@@ -71,6 +71,8 @@ class Tally:
         """
         self._returns += raw_rewards
         self._clock += 1
+        if type(ended) is dict and not ended:  # as at most steps
+            return
         is_mask = isinstance(ended, np.ndarray) and ended.dtype == bool
         if indices := np.flatnonzero(ended).tolist() if is_mask else list(ended):  # type: ignore[arg-type]
             rows, logged = np.array(indices), [map(infos.__getitem__, indices)] if infos else []
