@@ -30,10 +30,10 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "CartPole-v1": Task("ppo", 475, 5000, ("ppo", "a2c", "dqn")),
+    "CartPole-v1": Task("control/ppo-cartpole", 475, 5000, ("ppo", "a2c", "dqn")),
     "Acrobot-v1": Task("control/ppo-acrobot", -100, 10_000, ("ppo", "a2c", "dqn")),
     "LunarLander-v3": Task("control/ppo-lunarlander", 200, 25_000, ("ppo", "a2c", "dqn")),
-    "Pendulum-v1": Task("td3", -200, 2000, ("ppo", "sac", "td3", "ddpg", "a2c")),
+    "Pendulum-v1": Task("control/td3-pendulum", -200, 2000, ("ppo", "sac", "td3", "ddpg", "a2c")),
 }
 
 

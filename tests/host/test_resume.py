@@ -412,3 +412,12 @@ def test_a_key_that_has_left_an_inner_table_is_a_change():
     rlplug.run(tables, {"env.kwargs.actions": 2}, out="run", quiet=True)
     with pytest.raises(rlplug.UserError, match=r"env\.kwargs: cannot change"):
         rlplug.run(tables, {"env.kwargs": {}}, out="run", resume=True)
+
+
+def test_a_run_that_fails_before_its_second_checkpoint_resumes_exactly_from_its_first(train, monkeypatch):
+    whole = train(run__defaults="suited")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(rlplug.GradientLearner, "update", lambda *_: 1 / 0)
+        rlplug.run(whole.path / "recipe.toml", out="broken", quiet=True)
+    resumed = rlplug.resume("broken", quiet=True)
+    torch.testing.assert_close(resumed.agent.state_dict(), whole.agent.state_dict(), rtol=0, atol=0)

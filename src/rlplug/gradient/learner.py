@@ -238,8 +238,10 @@ class GradientLearner(Learner):
         rewards = self.algorithm.reward_scale
         choice, has_buffer = self.setup.recipe.buffer, "buffer" in vars(self)
         is_saved = choice is None or not isinstance(choice.settings, MayBeLeftOut) or choice.settings.saved
+        # A run's first checkpoint needs none, and pickling an environment slows its attributes for good.
+        has_episodes = "collector" in vars(self) or self.setup.recipe.env.settings.transforms
         return self._learned.state_dict() | {
-            "collector": self.collector.state_dict(),
+            "collector": self.collector.state_dict() if has_episodes else None,
             **self._transforms.agent_state(),
             "parts": [part.state_dict() for part in self.parts],
             "buffer": buffer_state(self.buffer) if has_buffer and is_saved else None,
@@ -268,7 +270,7 @@ class GradientLearner(Learner):
             self._backlog.load_state_dict(state.get("backlog", []))
         if self.algorithm.reward_scale is not None:
             self.algorithm.reward_scale.sums[:] = state["reward_sums"]
-        if self.collector.load_state_dict(state["collector"]) is False:
+        if state["collector"] is not None and self.collector.load_state_dict(state["collector"]) is False:
             self.restart_episodes()
             lost.append(
                 "The episodes under way start anew: the simulator's or the collector's state cannot be "
