@@ -10,6 +10,7 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 import cloudpickle
 import torch
@@ -24,8 +25,10 @@ from rlplug.system.errors import Stopped, UserError
 from rlplug.system.launchers import launcher
 from rlplug.system.processes import main_module
 from rlplug.system.watchdog import Watchdog
-from rlplug.training.job import Job
 from rlplug.training.rank_failures import FailureBoard
+
+if TYPE_CHECKING:
+    from rlplug.training.job import Job
 
 HANDOVER = "RLPLUG_RANK_JOB"
 
@@ -64,7 +67,7 @@ def cluster(ranks: int) -> ClusterEnvironment:
 class OwnReductionDDP(DDPStrategy):
     """Launches ranks and sets up their process group. The update step averages gradients itself."""
 
-    def __init__(self, job: Job, watchdog: Watchdog) -> None:
+    def __init__(self, job: "Job", watchdog: Watchdog) -> None:
         super().__init__(timeout=timedelta(days=7))  # the watchdog knows better what has hung
         self._job, self._watchdog, self._launching = job, watchdog, ExitStack()
         self._failures: FailureBoard | None = None
@@ -121,13 +124,14 @@ def _leave_group(has_failed: bool) -> None:
         distributed.destroy_process_group()
 
 
+@quiet_libraries()  # also while TorchRL is imported
 def main() -> None:
     from rlplug.training.trainer import train
 
     sys.path[:], pickled = pickle.loads(Path(os.environ[HANDOVER], "job").read_bytes())
     job: Job = pickle.loads(pickled)
     choice = job.setup.recipe.runner
-    with quiet_libraries(), closing(choice.load()(choice.settings)) as runner:
+    with closing(choice.load()(choice.settings)) as runner:
         try:
             train(job, runner, Watchdog(job.setup.recipe.run.hang_minutes), None, quiet=True)
         except (Stopped, Exception) as error:
