@@ -79,9 +79,8 @@ class Normalizer(nn.Module):
         self.mean.lerp_(mean, weight)
         self.variance.lerp_(spread.mean() if self.is_image else spread, weight)
         self.scale.copy_((self.variance + (1e-8 if self.is_image else TINY)).rsqrt_())
-        self.count += len(
-            samples
-        )  # last, so that no other worker builds on statistics that are not there yet
+        # Last, so that no other worker builds on statistics that are not there yet.
+        self.count += len(samples)
 
     def _without_spikes(self, samples: Tensor, count: int) -> Tensor:
         """One faulty reading would otherwise stay in the variance, and flatten its element, for ever.

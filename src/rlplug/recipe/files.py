@@ -85,6 +85,10 @@ class Draft:
     registry: Registry = field(default_factory=installed)
     env_function: Callable[..., Any] | None = None
 
+    @property
+    def dotted_keys(self) -> list[str]:
+        return [f"{table}.{key}" for table, keys in self.tables.items() for key in keys]
+
     def origin(self, key: str) -> str:
         """The file or option that last set a dotted key or, for a table, all that set any of its keys."""
         if "." in key:

@@ -96,8 +96,7 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
     defaults = merged(offers.defaults, uses)
     if spaces is not None:
         run = _settings(draft, "run", HOST_TABLES["run"], draft.tables.get("run", {}), defaults)
-        given_keys = {f"{table}.{key}" for table, keys in draft.tables.items() for key in keys}
-        task = Task(spaces, run.horizon or run.steps, given_keys)
+        task = Task(spaces, run.horizon or run.steps, draft.dotted_keys)
         suited = _suited(needs, task) if run.defaults == "suited" else {}
         defaults = merged(merged(uses, suited), merged(offers.defaults, _without(uses, suited)))
 

@@ -38,9 +38,9 @@ class Child:
             raise TrainingError(f"{self.process.name} died with exit code {self.process.exitcode}.") from None
 
     @staticmethod
-    def end_all(children: Iterable["Child"], seconds: float = EXIT_SECONDS) -> None:
-        """Those that have not exited after `seconds` are killed."""
-        deadline, children = time.monotonic() + seconds, list(children)
+    def end_all(children: Iterable["Child"]) -> None:
+        """Those that have not exited after `EXIT_SECONDS` are killed."""
+        deadline, children = time.monotonic() + EXIT_SECONDS, list(children)
         for child in children:
             child.pipe.close()
         for child in children:

@@ -76,7 +76,7 @@ def prepare(draft: Draft, resumed_spaces: Spaces | None = None) -> Job:
 
 
 def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spaces | None) -> Job:
-    given = [f"{table}.{key}" for table, keys in draft.tables.items() for key in keys]
+    given = draft.dotted_keys
     is_resumed, start = past is not None, None
     with blame(draft):
         if recipe.run.init_from is not None and not is_resumed:

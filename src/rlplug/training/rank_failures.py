@@ -1,6 +1,7 @@
 """Ends every rank when one fails. Under NCCL the others would wait in a collective, and notice nothing."""
 
 import threading
+import time
 import traceback
 from contextlib import suppress
 from typing import Any
@@ -35,7 +36,7 @@ class FailureBoard:
         own = f"Rank {self._rank} failed:\n{details}"
         with suppress(RuntimeError):  # the store has gone with the first rank
             first = self._store.compare_set(KEY, "", own).decode()
-            threading.Event().wait(2 * POLL_SECONDS)  # in which the others read it
+            time.sleep(2 * POLL_SECONDS)  # in which the others read it
             return error if first == own or is_explained else TrainingError(first)
         return error
 

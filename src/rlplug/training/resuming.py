@@ -25,7 +25,7 @@ def prepare_resume(folder: Path, asked: Draft, trust: bool, is_whole_recipe: boo
         named = before.named_code(has_env_function=asked.env_function is not None)
         refuse(folder, (name for name in named if name not in vouched))
 
-    given = {f"{table}.{key}" for table, keys in asked.tables.items() for key in keys}
+    given = set(asked.dotted_keys)
     # A bundled recipe had settings of its own before format 3, and the run keeps those.
     was_tuned = saved.contents["format_version"] < 3 and is_bundled(asked.source)
     if is_whole_recipe and not was_tuned:
