@@ -13,6 +13,7 @@ METRICS = ("loss_objective", "loss_critic", "entropy", "value")
 
 
 class AcerSettings(GradientSettings):
+    has_critic = True
     agent_keys = ("normalize_rewards", "shared_trunk")
 
     segment_steps: PositiveInt = 20

@@ -41,6 +41,9 @@ class DiscreteCritic(Critic):
     def forward(self, features: Tensor, statistics: Tensor) -> Tensor:
         return (statistics * self.linear(features)).sum(-1, keepdim=True)
 
+    def describe(self, features: Tensor, statistics: Tensor) -> dict[str, Tensor]:
+        return {"probs": statistics, "action_value": self.linear(features)}
+
     def terms(self, features: Tensor, statistics: Tensor, batch: TensorDictBase) -> Terms:
         settings, taken = self.settings, self.joint.number(batch["action"]).unsqueeze(-1)
         values = self.linear(features)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, exploration_type
 from torchrl.objectives import LossModule
 
-from rlplug import Preprocessor, Setup, Trunk
+from rlplug import Preprocessor, Setup, Trunk, is_trained_agent, shares_trunk
 from rlplug_acer.maths import trust_region
 
 
@@ -35,6 +35,10 @@ class Actor(nn.Module, ABC):
 
 class Critic(nn.Module, ABC):
     """From features and statistics to the state's value."""
+
+    def describe(self, features: Tensor, statistics: Tensor) -> dict[str, Tensor]:
+        """What a trained agent can tell of each action."""
+        return {}
 
     @abstractmethod
     def terms(self, features: Tensor, statistics: Tensor, batch: TensorDictBase) -> Terms:
@@ -61,11 +65,11 @@ class AcerPolicy(TensorDictModuleBase):
         super().__init__()
         self.in_keys, self.out_keys = list(setup.spaces.fields), ["action", "statistics", "state_value"]
         self.preprocessor = Preprocessor(setup)
-        trunk, shared = Trunk(setup, preprocessed=True), setup.settings.shared_trunk
-        shared = setup.spaces.has_images if shared is None else shared
-        self.critic_trunk = None if shared else Trunk(setup, "critic_features", preprocessed=True)
+        trunk, self.critic_trunk = Trunk(setup, preprocessed=True), None
+        if not shares_trunk(setup):
+            self.critic_trunk = Trunk(setup, "critic_features", is_critic=True, preprocessed=True)
         self.actor = ActorNetwork(trunk, actor(setup, trunk.size))
-        self.critic = critic(setup, trunk.size)
+        self.critic = critic(setup, (self.critic_trunk or trunk).size)
 
     def evaluate(self, seen: TensorDictBase) -> tuple[Tensor, Tensor]:
         """The critic's features and the actor's statistics, for preprocessed observations."""
@@ -80,6 +84,8 @@ class AcerPolicy(TensorDictModuleBase):
         if "next" in seen:  # recurrent state
             data["next"] = seen["next"]
         data["statistics"], data["state_value"] = statistics, self.critic(features, statistics)
+        if is_trained_agent():
+            data.update(self.critic.describe(features, statistics))
         return data.set(
             "action", self.actor.head.act(statistics, exploration_type() == ExplorationType.RANDOM)
         )

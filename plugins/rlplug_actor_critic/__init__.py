@@ -26,12 +26,15 @@ METRICS = (
 def _for_vectors(task: Task, **algorithm: Any) -> dict[str, Any]:
     if task.is_continuous:
         algorithm |= {"bounds_weight": 0.1, "longest_hold": 100}
+    elif task.spaces.action_kind == "mixed":
+        algorithm |= {"bounds_weight": 0.1}
     network = {"network.activation": "relu"} | ({"network.hidden": [128, 128]} if task.is_large else {})
     return task.defaults(lr_schedule="inverse-root", **algorithm) | network
 
 
 class PolicySettings(GradientSettings):
     agent_keys = ("normalize_rewards", "shared_trunk", "variance")
+    has_critic = True
 
     value_weight: PositiveFloat = 0.5
     """Weight of the critic's squared error."""
@@ -91,7 +94,7 @@ class PpoSettings(ActorCriticSettings):
     max_kl: NonNegativeFloat = 0
     """Leave a segment once a minibatch's KL divergence from the old policy is above this; 0 for never."""
     sequence_steps: PositiveInt = 16
-    """With an LSTM: steps that gradients flow back through, rounded down to a divisor of `segment_steps`."""
+    """With a memory: steps that gradients flow back through, rounded down to a divisor of `segment_steps`."""
 
     @classmethod
     def suited_defaults(cls, task: Task) -> dict[str, Any]:
@@ -147,7 +150,7 @@ def rlplug_algorithms() -> Iterator[AlgorithmPlugin]:
             settings=settings,
             implementation=f"rlplug_actor_critic.{implementation}",
             metrics=(*GRADIENT_METRICS, *METRICS),
-            actions=("discrete", "multi-discrete", "continuous"),
+            actions=("discrete", "multi-discrete", "continuous", "mixed"),
             defaults={"env": {"num_envs": 8}, "network": {}, "runner": {"name": runner}},
             trial={
                 "algorithm": {"lr": 0.01, "segment_steps": 8, "initial_std": 0.4},

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torchrl.envs import ExplorationType, exploration_type
 
-from rlplug import Schedule, Setup, is_trained_agent
+from rlplug import Schedule, Setup, UserError, is_trained_agent
 from rlplug.kit import Categorical, Gaussian, RandomHolds
 
 
@@ -19,6 +19,8 @@ class HeldNoise(TensorDictModuleBase):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.kind = setup.spaces.action_kind
+        if self.kind == "mixed":
+            raise UserError("should be 1 for actions that are partly discrete", "algorithm.longest_hold")
         self.in_keys = ["loc", "scale"] if self.kind == "continuous" else ["logits"]
         self.out_keys = ["action", "action_log_prob"]
         self.holds = RandomHolds(setup.settings.longest_hold)
@@ -43,4 +45,4 @@ class HeldNoise(TensorDictModuleBase):
 
 
 def make_policy(setup: Setup, *networks: Any) -> TensorDictSequential:
-    return TensorDictSequential(*networks, *[HeldNoise(setup)] * (setup.settings.longest_hold > 1))
+    return TensorDictSequential(*networks, *([HeldNoise(setup)] if setup.settings.longest_hold > 1 else []))

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import (
@@ -15,8 +16,8 @@ from tensordict.nn import (
 from tensordict.nn import ProbabilisticTensorDictSequential as Sequential
 from torch import Tensor, nn
 
-from rlplug import Setup, Spaces, Trunk
-from rlplug.kit import Categorical, Gaussian, mask_scores, orthogonal
+from rlplug import Setup, Spaces, Trunk, shares_trunk
+from rlplug.kit import Categorical, Gaussian, Mixed, mask_scores, orthogonal
 from rlplug_actor_critic import PolicySettings
 
 SMALL_GAIN = 0.01  # the policy starts out close to uniform
@@ -49,7 +50,7 @@ class MeanAndScale(TensorDictModuleBase):
     def __init__(self, trunk: Trunk, spaces: Spaces, settings: PolicySettings) -> None:
         super().__init__()
         self.in_keys, self.out_keys = [trunk.name], ["loc", "scale"]
-        (size,), self.is_bounded = spaces.action.shape, spaces.has_bounded_actions
+        size, self.is_bounded = spaces.action.shape[0] - len(spaces.action_counts), spaces.has_bounded_actions
         self.mean = orthogonal(nn.Linear(trunk.size, size), SMALL_GAIN)
         self.variance = (
             orthogonal(nn.Linear(trunk.size, size), SMALL_GAIN) if settings.variance == "softplus" else None
@@ -69,22 +70,24 @@ class MeanAndScale(TensorDictModuleBase):
 def make_networks(setup: Setup, keep_activations: bool = False) -> tuple[Any, Any, Any]:
     """The trunks, and the actor's and the critic's head on their features."""
     settings: PolicySettings = setup.settings
-    shared = setup.spaces.has_images if settings.shared_trunk is None else settings.shared_trunk
+    shared = shares_trunk(setup)
     names = ["features"] if shared else ["actor_features", "critic_features"]
-    trunks = [Trunk(setup, name, keep_activations=keep_activations) for name in names]
+    trunks = [
+        Trunk(setup, name, keep_activations=keep_activations, is_critic=name == "critic_features")
+        for name in names
+    ]
     actor = _make_actor(trunks[0], setup.spaces, settings)
     critic = TensorDictModule(orthogonal(nn.Linear(trunks[-1].size, 1), 1.0), names[-1:], ["state_value"])
     return TensorDictSequential(*trunks), actor, critic
 
 
 def _make_actor(trunk: Trunk, spaces: Spaces, settings: PolicySettings) -> Any:
-    if spaces.action_kind == "continuous":
-        head, distribution, options = MeanAndScale(trunk, spaces, settings), Gaussian, {}
-    else:
-        head, distribution = Logits(trunk, spaces), Categorical  # type: ignore[assignment]
-        options = {"joint": spaces.action_kind == "multi-discrete"}
+    heads: list[Any] = [MeanAndScale(trunk, spaces, settings)] if spaces.action.dtype == np.float32 else []
+    heads += [Logits(trunk, spaces)] if spaces.action_counts else []
+    distribution: Any = {"continuous": Gaussian, "mixed": Mixed}.get(spaces.action_kind, Categorical)
+    options = {"joint": True} if spaces.action_kind == "multi-discrete" else {}
     sampler = ProbabilisticTensorDictModule(
-        head.out_keys,
+        [key for head in heads for key in head.out_keys],
         ["action"],
         distribution_class=distribution,
         distribution_kwargs=options,
@@ -92,7 +95,7 @@ def _make_actor(trunk: Trunk, spaces: Spaces, settings: PolicySettings) -> Any:
         return_log_prob=True,
         log_prob_key="action_log_prob",
     )
-    return Sequential(head, sampler)
+    return Sequential(*heads, sampler)
 
 
 def explained_variance(values: Tensor, advantage: Tensor) -> float:

@@ -71,7 +71,7 @@ class Ppo(GradientAlgorithm):
         self.policy = make_policy(setup, trunks, actor, critic)
         self.loss = PpoLoss(trunks, actor, critic, setup)
         self._sequence_shape: list[int] = []
-        if trunks[0].lstm is not None:
+        if setup.memory_size:
             steps, longest = self.settings.segment_steps, self.settings.sequence_steps
             self._sequence_shape = [max(n for n in range(1, min(steps, longest) + 1) if steps % n == 0)]
         self._minibatches: dict[int, tuple[TensorDictBase, list[Tensor]]] = {}
@@ -83,7 +83,7 @@ class Ppo(GradientAlgorithm):
 
     @classmethod
     def weight_uses(cls, setup: Setup) -> int:
-        """An LSTM takes a minibatch's sequences a step at a time, in products too small to share out."""
+        """A memory takes a minibatch's sequences a step at a time, in products too small to share out."""
         rows = min(super().weight_uses(setup), setup.segment_size)
         return ceil(rows / (setup.settings.sequence_steps if setup.memory_size else 1))
 
@@ -101,16 +101,17 @@ class Ppo(GradientAlgorithm):
                     if divergence > settings.max_kl:
                         return
 
-    def _columns(self, batch: TensorDictBase, learner: GradientLearner) -> dict[str, Tensor]:
-        """What the loss reads, with one row for each step or, under an LSTM, for each sequence."""
+    def _columns(self, batch: TensorDictBase, learner: GradientLearner) -> dict[Any, Tensor]:
+        """What the loss reads, with one row for each step or, with a memory, for each sequence."""
         values, advantage = batch["state_value"], self.segment_advantages(batch, self.settings.gae_lambda)
-        columns = dict(batch.exclude("next").items(), advantage=advantage, value_target=advantage + values)
+        read = batch if self.settings.addons else batch.exclude("next")
+        columns = dict(read.items(True, True)) | {"advantage": advantage, "value_target": advantage + values}
         learner.log("value", float(values.mean()))
         if batch.numel() > 1:
             learner.log("explained_variance", explained_variance(values, advantage))
         return {key: it.view(-1, *self._sequence_shape, *it.shape[2:]) for key, it in columns.items()}
 
-    def _gather(self, columns: dict[str, Tensor], rows: Tensor) -> TensorDictBase:
+    def _gather(self, columns: dict[Any, Tensor], rows: Tensor) -> TensorDictBase:
         if len(rows) not in self._minibatches:
             tensors = {key: column[rows] for key, column in columns.items()}
             minibatch = TensorDict(tensors, [len(rows), *self._sequence_shape]).lock_()

@@ -63,7 +63,8 @@ class Reinforce(GradientAlgorithm):
 
     def learn(self, batch: TensorDictBase, learner: GradientLearner) -> None:
         settings, team = self.settings, self.setup.team
-        segment = batch.exclude(*(("next", key) for key in self.setup.spaces.fields)).clone()
+        unread = () if settings.addons else self.setup.spaces.fields
+        segment = batch.exclude(*(("next", key) for key in unread)).clone()
         ends = segment["next", "done"][..., 0]
         if self._round:
             before = self._round[-1]
@@ -85,7 +86,7 @@ class Reinforce(GradientAlgorithm):
         """One row for each environment's segment, padded to a power of two so that few graphs are needed."""
         steps: Any = torch.cat(self._round, 1)
         values, advantage = steps["state_value"], self.segment_advantages(steps, 1.0)
-        del steps["next"]
+        steps = steps if self.settings.addons else steps.exclude("next")
         steps["value_target"] = advantage + values
         steps["advantage"] = advantage if self.settings.baseline else steps["value_target"]
         rows = steps.reshape(-1, self.settings.segment_steps)

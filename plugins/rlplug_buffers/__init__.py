@@ -1,11 +1,11 @@
 """Replay buffers for any off-policy algorithm."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rlplug import BufferPlugin, Fraction, GradientSettings, Named, Settings, hookimpl
+from rlplug import BufferPlugin, Fraction, GradientSettings, Named, Settings, Task, hookimpl
 
 RLPLUG_API = 1
 
@@ -23,6 +23,8 @@ class ReplaySettings(GradientSettings):
     """Steps before the first update from the buffer."""
     n_step: Window = 1
     """Rewards in a target before it bootstraps."""
+    sequence_steps: Window = 16
+    """With a memory: consecutive steps that are replayed together, from the state that it had then."""
     longest_hold: Annotated[int, Field(ge=1, le=10_000)] = 1
     """A random action is held for n steps with a chance of about 1 / n^2, up to this many."""
 
@@ -76,6 +78,22 @@ class PrioritizedSettings(UniformSettings):
     """Added to each error, so that no transition is left out for good."""
 
 
+class HindsightSettings(UniformSettings):
+    goals: PositiveInt = 4
+    """Replays with a goal that was achieved, for each with the real goal."""
+    strategy: Literal["future", "final", "episode"] = "future"
+    """When in its episode that goal was achieved: after the step, at the end, or at any time."""
+
+    @classmethod
+    def suited_defaults(cls, task: Task) -> dict[str, Any]:
+        """Targets span one step, rewards are not normalised, and the discount is 0.95."""
+        own = {"n_step": 1, "normalize_rewards": False, "gamma": 0.95}
+        return {f"algorithm.{key}": value for key, value in own.items()}
+
+    def may_change(self, key: str) -> bool:
+        return key in ("goals", "strategy") or super().may_change(key)
+
+
 @hookimpl
 def rlplug_buffers() -> Iterator[BufferPlugin]:
     yield BufferPlugin(
@@ -96,6 +114,12 @@ def rlplug_buffers() -> Iterator[BufferPlugin]:
         summary="Replays runs of consecutive steps, with what the policy said at each",
         settings=UniformSettings,
         implementation="rlplug_buffers.sequence:SequenceBuffer",
+    )
+    yield BufferPlugin(
+        name="hindsight",
+        summary="Replays steps as if what was achieved had been the goal (Andrychowicz et al., 2017)",
+        settings=HindsightSettings,
+        implementation="rlplug_buffers.hindsight:HindsightBuffer",
     )
     yield BufferPlugin(
         name="torchrl",

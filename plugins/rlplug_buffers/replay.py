@@ -11,13 +11,15 @@ class ReplayAlgorithm(GradientAlgorithm):
 
     replays = "transitions"
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        if setup.memory_size:
+    @classmethod
+    def check_resources(cls, setup: Setup) -> int | None:
+        buffer = setup.recipe.buffer
+        if setup.memory_size and buffer and not getattr(buffer.load(), "replays_memory", False):
             raise UserError(
-                f"{setup.recipe.algorithm.name} learns from single transitions, which cannot train an LSTM",
-                "network.lstm",
+                f'{buffer.name} cannot replay the runs of steps that a memory learns from. Use "uniform".',
+                "buffer.name",
             )
+        return super().check_resources(setup)
 
     @classmethod
     def planned_updates(cls, setup: Setup) -> int:
@@ -27,6 +29,8 @@ class ReplayAlgorithm(GradientAlgorithm):
         settings, buffer = self.settings, learner.buffer
         buffer.extend(batch)
         if learner.steps - learner.stored_since <= settings.learning_starts or not len(buffer):
+            return
+        if self.setup.memory_size and len(buffer) < settings.sequence_steps * len(batch):
             return
         period = settings.steps_per_update
         for _ in range(int(learner.own_steps // period - (learner.own_steps - batch.numel()) // period)):

@@ -43,6 +43,6 @@ class SequenceBuffer(UniformBuffer):
 
     @classmethod
     def bytes_besides_observations(cls, setup: Setup) -> int:
-        """With a number for each choice of action, and the state of an actor's and a critic's LSTM."""
-        numbers = sum(setup.spaces.action_counts or setup.spaces.action.shape) + 4 * setup.memory_size
+        """With a number for each choice of action."""
+        numbers = sum(setup.spaces.action_counts or setup.spaces.action.shape)
         return super().bytes_besides_observations(setup) + 4 * numbers

@@ -22,13 +22,16 @@ class TransitionStorage(Storage):
     It has "steps_to_next_obs", and under "next" the discounted sum of rewards and the last step's flags.
     `get` gives the same locked TensorDict for each shape of index, refilled. With `keeps_all` it also has
     the other keys of a segment: "is_init", recurrent state and what the policy stored.
+
+    So it has if the network has a memory. An index is then [sequences, time], and under "next" is the state
+    that each next observation met, and "is_resumed" where that does not follow from the step before.
     """
 
     def __init__(self, settings: UniformSettings, setup: Setup, keeps_all: bool = False) -> None:
         super().__init__(settings.capacity)
         spaces, capacity = setup.spaces, settings.capacity
         self.spaces, self.stride = spaces, setup.recipe.env.settings.num_envs
-        self._keeps_all = keeps_all
+        self._keeps_all = keeps_all or bool(setup.memory_size)
         self._name = uuid4().hex
         """Tells its blocks from those of an earlier buffer in the same run folder."""
         self.total = 0
@@ -56,6 +59,7 @@ class TransitionStorage(Storage):
                 for key in (name, ("next", name)):
                     self._fields[key] = np.zeros((capacity, *field.shape), field.dtype)
         self._before = [key for key in self._fields if isinstance(key, str)]
+        self._memories: list[str] = []
         self._sources: tuple[TensorDictBase, dict[Any, Any]] | None = None
         self._outputs: dict[tuple[int, ...], tuple[TensorDictBase, dict[Any, Any]]] = {}
 
@@ -93,7 +97,7 @@ class TransitionStorage(Storage):
         for key, rows in examples.items():
             if key not in self._fields and key not in self._columns:
                 self._fields[key] = np.zeros((self.max_size, *rows.shape[1:]), rows.dtype)
-                self._before.append(key)
+                (self._memories if key.endswith("_memory_after") else self._before).append(key)
 
     def get(self, index: Any) -> TensorDictBase:
         index = np.atleast_1d(index)
@@ -120,15 +124,37 @@ class TransitionStorage(Storage):
             self._fields[key].take(slots, 0, out[key])
         for key in self._after:
             self._fields["next", key].take(last_slots, 0, out["next", key])
+        for key in self._memories:
+            self._fields[key].take(last_slots, 0, out["next", key])
+        if self._memories:
+            jumps = np.diff(last.reshape(index.shape), prepend=-2 * self.stride) != self.stride
+            out["next", "is_resumed"][:] = jumps.reshape(-1, 1) | self._fields["is_init"][last_slots]
         out["index"][:] = slots
         for name, column in self._columns.items():
             column.read(first, False, out[name])
             column.read(last, True, out["next", name])
         return batch
 
+    def next_of(self, numbers: Array, part: str) -> tuple[Array, torch.Tensor]:
+        """One part of the next observations of these transitions, and their whole vectors."""
+        vectors = torch.empty(
+            len(numbers), *self.spaces.observations["observation"].shape, device=self._device
+        )
+        self._columns["observation"].read(numbers, True, vectors)
+        return self._fields["next", part][numbers % self.max_size], vectors
+
+    def sequences_from(self, slots: Array, steps: int) -> Array:
+        """Slots [sequences, time] that begin at these, or as much earlier as they need to be whole."""
+        newest = self.total - 1
+        numbers = newest - (newest - slots) % self.max_size
+        starts = numbers - np.maximum(steps - 1 - (newest - numbers) // self.stride, 0) * self.stride
+        return (starts[:, None] + np.arange(steps) * self.stride) % self.max_size
+
     def _make_output(self, shape: tuple[int, ...]) -> tuple[TensorDictBase, dict[Any, Any]]:
         size = prod(shape)
         arrays = {key: np.zeros((size, *ring.shape[1:]), ring.dtype) for key, ring in self._fields.items()}
+        for key in self._memories:
+            arrays["next", key], arrays["next", "is_resumed"] = arrays.pop(key), np.zeros((size, 1), bool)
         arrays["steps_to_next_obs"] = np.ones((size, 1), np.float32)
         arrays["index"] = np.zeros(size, np.int64)
         arrays["priority_weight"] = np.ones(size, np.float32)

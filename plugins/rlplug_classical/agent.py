@@ -49,17 +49,28 @@ class LinearAgent(Agent):
         return (chances * estimates).sum(1), chances, estimates
 
     def act_batch(self, observations: Arrays, first: Array, deterministic: bool) -> Array:
-        inputs, states, mask = self._read(observations)
-        chances = self.consider(inputs, states, mask)[1]
         if deterministic:
-            return chances.argmax(1)
-        if not self.arrays.keys() & {"policy", "preferences"} and self.epsilon:
-            allowed = self._allowed(len(inputs), states, mask)
-            chances += self.epsilon * (allowed / allowed.sum(1, keepdims=True).clip(1) - chances)
+            return self.consider(*self._read(observations))[1].argmax(1)
+        chances = self.probabilities_batch(observations, first)
         return (chances / torch.empty(chances.shape).exponential_().numpy()).argmax(1)
 
     def value_batch(self, observations: Arrays, first: Array) -> Array:
         return self.consider(*self._read(observations))[0]
+
+    def probabilities_batch(self, observations: Arrays, first: Array) -> Array:
+        inputs, states, mask = self._read(observations)
+        chances = self.consider(inputs, states, mask)[1]
+        if not self.arrays.keys() & {"policy", "preferences"} and self.epsilon:
+            allowed = self._allowed(len(inputs), states, mask)
+            chances += self.epsilon * (allowed / allowed.sum(1, keepdims=True).clip(1) - chances)
+        return chances
+
+    def action_values_batch(self, observations: Arrays, first: Array) -> Array:
+        inputs, states, mask = self._read(observations)
+        estimates = self.consider(inputs, states, mask)[2]
+        if estimates.shape[1] != self.actions:
+            return super().action_values_batch(observations, first)
+        return np.where(self._allowed(len(inputs), states, mask), estimates, -np.inf)
 
     def state_dict(self) -> dict[str, Any]:
         return {key: torch.from_numpy(array) for key, array in self.arrays.items()}

@@ -14,6 +14,8 @@ METRICS = ("loss_actor", "loss_critic", "loss_temperature", "temperature", "entr
 
 
 class TwinSettings(ReplaySettings):
+    has_critic = True
+
     segment_steps: PositiveInt = 1
     lr: PositiveFloat = 3e-4
     max_grad_norm: NonNegativeFloat = 0
@@ -56,7 +58,8 @@ class SacSettings(TwinSettings):
         is_scaled = (
             defaults["algorithm.normalize_rewards"] and "algorithm.normalize_rewards" not in task.given
         )
-        return defaults | ({"algorithm.temperature": 0.02} if is_scaled else {})
+        has_goals = task.given.get("buffer.name") == "hindsight"  # whose rewards are near 1
+        return defaults | ({"algorithm.temperature": 0.02} if is_scaled or has_goals else {})
 
     def may_change(self, key: str) -> bool:
         is_fixed = key == "learn_temperature" or (key == "temperature" and self.learn_temperature)

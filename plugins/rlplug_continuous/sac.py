@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torchrl.objectives import SACLoss
 
 from rlplug import GradientLearner, Preprocessor, Setup, Trunk
-from rlplug.kit import Follower, SquashedGaussian
+from rlplug.kit import SquashedGaussian
 from rlplug_buffers.replay import ReplayAlgorithm
 from rlplug_continuous import SacSettings
-from rlplug_continuous.parts import Policy, make_critics, weigh
+from rlplug_continuous.parts import Policy, followers, make_critics, make_history, weigh
 
 
 class MeanAndLogScale(nn.Linear):
@@ -30,7 +30,8 @@ class SacLoss(SACLoss):
 
     def __init__(self, setup: Setup) -> None:
         settings: SacSettings = setup.settings
-        critics, (size,) = make_critics(setup), setup.spaces.action.shape
+        history = make_history(setup)
+        critics, (size,) = make_critics(setup, history), setup.spaces.action.shape
         trunk, parameters = Trunk(setup, preprocessed=True), ["loc", "log_scale"]
         actor = Sequential(
             trunk,
@@ -57,12 +58,13 @@ class SacLoss(SACLoss):
         )
         self.make_value_estimator(gamma=settings.gamma)
         self.target_entropy  # noqa: B018 - made on first use, which should not be in a recording
-        self.preprocessor = Preprocessor(setup)
+        self.preprocessor, self.history = Preprocessor(setup), history
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         batch = self.preprocessor(batch.copy())
+        batch = self.history(batch) if self.history else batch
         critic_losses, errors = self.qvalue_v2_loss(batch)
-        actor_losses, sampled = self.actor_loss(batch)
+        actor_losses, sampled = self.actor_loss(self.history.for_actor(batch) if self.history else batch)
         return TensorDict(
             loss_critic=weigh(critic_losses, batch) / 2,
             loss_actor=actor_losses.mean(),
@@ -80,9 +82,10 @@ class Sac(ReplayAlgorithm):
         super().__init__(setup)
         self.loss = SacLoss(setup)
         self.policy = Policy(setup, self.loss)
-        self._targets = Follower(self.loss, "qvalue_network")
+        self._targets = followers(self.loss, "qvalue_network")
 
     def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> Tensor | None:
         priorities = super().learn_from(sample, learner)
-        self._targets.step(self.settings.target_rate)
+        for targets in self._targets:
+            targets.step(self.settings.target_rate)
         return priorities

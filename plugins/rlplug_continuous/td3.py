@@ -6,10 +6,9 @@ from torch import Tensor, nn
 from torchrl.objectives import TD3Loss
 
 from rlplug import GradientLearner, Objective, Preprocessor, Setup, Trunk
-from rlplug.kit import Follower
 from rlplug_buffers.replay import ReplayAlgorithm
 from rlplug_continuous import Td3Settings
-from rlplug_continuous.parts import Policy, make_critics, weigh
+from rlplug_continuous.parts import Policy, followers, make_critics, make_history, weigh
 
 
 class Td3Loss(TD3Loss):
@@ -19,7 +18,8 @@ class Td3Loss(TD3Loss):
 
     def __init__(self, setup: Setup) -> None:
         settings: Td3Settings = setup.settings
-        critics, trunk = make_critics(setup), Trunk(setup, preprocessed=True)
+        history = make_history(setup)
+        critics, trunk = make_critics(setup, history), Trunk(setup, preprocessed=True)
         head = nn.Sequential(nn.Linear(trunk.size, setup.spaces.action.shape[0]), nn.Tanh())
         super().__init__(
             TensorDictSequential(trunk, TensorDictModule(head, [trunk.name], ["action"])),
@@ -33,17 +33,25 @@ class Td3Loss(TD3Loss):
             deactivate_vmap=True,
         )
         self.make_value_estimator(gamma=settings.gamma)
-        self.preprocessor = Preprocessor(setup)
+        self.preprocessor, self.history = Preprocessor(setup), history
+        # The loss shows the critics only what the actor has read.
+        self.actor_network.in_keys += [
+            key for key in critics[0].in_keys if key not in ("action", *trunk.in_keys)
+        ]
+
+    def _seen(self, batch: TensorDictBase) -> TensorDictBase:
+        batch = self.preprocessor(batch.copy())
+        return self.history(batch) if self.history else batch
 
     def of_critics(self, batch: TensorDictBase) -> TensorDictBase:
-        losses, details = self.value_loss(self.preprocessor(batch.copy()))
+        losses, details = self.value_loss(self._seen(batch))
         errors = details["td_error"].amax(0).sqrt()
         return TensorDict(
             loss_critic=weigh(losses, batch), value=details["pred_value"].mean(), priority=errors
         )
 
     def of_actor(self, batch: TensorDictBase) -> TensorDictBase:
-        return TensorDict(loss_actor=self.actor_loss(self.preprocessor(batch.copy()))[0].mean())
+        return TensorDict(loss_actor=self.actor_loss(self._seen(batch))[0].mean())
 
 
 class Td3(ReplayAlgorithm):
@@ -53,12 +61,14 @@ class Td3(ReplayAlgorithm):
         super().__init__(setup)
         self.loss = Td3Loss(setup)
         self.policy = Policy(setup, self.loss, self.settings.exploration_noise)
-        self._targets = Follower(self.loss, "qvalue_network", "actor_network")
+        self._targets = followers(self.loss, "qvalue_network", "actor_network")
         self._updates = 0
 
     def objectives(self) -> list[Objective]:
+        critics = [*self.loss.qvalue_network_params.parameters()]
+        critics += self.loss.history.trunk.parameters() if self.loss.history else ()
         return [
-            Objective(self.setup, self.loss.qvalue_network_params.parameters(), loss=self.loss.of_critics),
+            Objective(self.setup, critics, loss=self.loss.of_critics),
             Objective(self.setup, self.loss.actor_network.parameters(), loss=self.loss.of_actor),
         ]
 
@@ -67,7 +77,8 @@ class Td3(ReplayAlgorithm):
         self._updates += 1
         if self._updates % self.settings.policy_delay == 0:
             learner.update(sample, 1)
-            self._targets.step(self.settings.target_rate)
+            for targets in self._targets:
+                targets.step(self.settings.target_rate)
         return priorities
 
     def get_extra_state(self) -> int:

@@ -87,7 +87,7 @@ class DqnSettings(ReplaySettings):
         exploration takes a tenth of the budget. Without images: dueling streams on 128 x 128 units, a
         falling learning rate, and held random actions."""
         own: dict[str, Any] = {"n_step": 3, "loss": "squared"}
-        own["double"] = "algorithm.target_period" not in task.given
+        own["double"] = task.given.get("algorithm.target_period") != 0
         own["exploration_steps"] = (task.steps or 150_000) // 10
         if task.spaces.has_images:
             return task.defaults(

@@ -58,7 +58,9 @@ class Dqn(ReplayAlgorithm):
         if settings.replay:
             super().learn(batch, learner)
         else:
-            self.learn_from(self._segment.get(self._segment.append(batch)), learner)
+            slots = self._segment.append(batch)
+            slots = slots.reshape(-1, len(batch)).T if self.setup.memory_size else slots
+            self.learn_from(self._segment.get(slots), learner)
         clock = learner.steps
         if learner.server_updates is not None:  # the steps that the servers' updates stand for
             clock = int(

@@ -37,7 +37,16 @@ class Explorer(TensorDictModuleBase):
         values = data["action_value"]
         if self.pop_art is not None:
             values, data["state_value"] = self.pop_art(values), self.pop_art(data["state_value"])
+        if is_trained_agent():
+            data["action_value"], data["probs"] = values, self._probabilities(values, data)
         return data.set("action", self.joint.action(self._choose(values, data)))
+
+    def _probabilities(self, values: Tensor, data: TensorDictBase) -> Tensor:
+        uniform = mask_scores(
+            torch.zeros_like(values), self.joint.mask(data.get("action_mask", None))
+        ).softmax(-1)
+        greedy = torch.zeros_like(values).scatter(-1, data["action"][..., None], torch.ones_like(values))
+        return greedy.lerp(uniform, self.settings.evaluation_epsilon)
 
     def _choose(self, values: Tensor, data: TensorDictBase) -> Tensor:
         if exploration_type() != ExplorationType.RANDOM:

@@ -99,16 +99,20 @@ class DistributionalQLoss(QLoss):
 
 
 def project(probabilities: Tensor, returns: Tensor, settings: DqnSettings) -> Tensor:
-    """Splits the probability of each return [batch, atoms] between the two atoms on either side of it."""
-    top = settings.atoms - 1
+    """Splits the probability of each return [..., atoms] between the two atoms on either side of it."""
+    top, shape = settings.atoms - 1, returns.shape
+    probabilities, returns = probabilities.flatten(0, -2), returns.flatten(0, -2)
     position = ((returns - settings.value_min) * (top / (settings.value_max - settings.value_min))).clamp(
         0, top
     )
     # This keeps a NaN out of the indices, and needs no arithmetic on integers, which a tape lacks.
     below = torch.where(position < top - 1, position, top - 1).long()
     upper, zeros = probabilities * (position - below), torch.zeros_like(probabilities)
-    return zeros.scatter_add(1, below, probabilities - upper) + zeros.scatter_add(1, below, upper).roll(1, 1)
+    parts = zeros.scatter_add(1, below, probabilities - upper), zeros.scatter_add(1, below, upper).roll(1, 1)
+    return (parts[0] + parts[1]).view(shape)
 
 
 def _of_action(log_probs: Tensor, action: Tensor) -> Tensor:
-    return log_probs.gather(1, action[:, None, None].expand(-1, 1, log_probs.shape[-1])).squeeze(1)
+    return log_probs.gather(
+        -2, action[..., None, None].expand(*action.shape, 1, log_probs.shape[-1])
+    ).squeeze(-2)

@@ -40,6 +40,7 @@ class Probe(nn.Module):
 
     def mean_value(self, policy: Any) -> float:
         states = TensorDict({key: self.get_buffer(key) for key in self.names}, [STATES])
+        states["is_init"] = torch.ones(STATES, 1, dtype=torch.bool, device=self.count.device)
         with (
             acting(list(policy.modules()), is_trained=True),
             set_exploration_type(ExplorationType.DETERMINISTIC),

@@ -5,6 +5,7 @@ import operator
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -129,10 +130,11 @@ class Exported:
         for observation, mask in self._samples(agent):
             outputs = module(*self.raw.tensors(observation, mask, memory))
             expected, memory = agent.act(observation, mask=mask, deterministic=True), outputs[-1]
-            if not np.allclose(outputs[0][0].numpy(), expected, 1e-3, 1e-3):
-                raise TrainingError(
-                    f"The exported policy gives {outputs[0][0].tolist()}, and the agent {expected}."
-                )
+            for (path, *_), output in zip(agent.spaces.actions.parts, outputs, strict=False):
+                if not np.allclose(output[0].numpy(), reduce(operator.getitem, path, expected), 1e-3, 1e-3):
+                    raise TrainingError(
+                        f"The exported policy gives {output[0].tolist()}, and the agent {expected}."
+                    )
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Copies of an environment, stepped in a plain loop. Nothing here imports torch."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from copy import copy
 from typing import Any, Protocol
@@ -10,6 +10,7 @@ import numpy as np
 
 from rlplug import Array, Arrays, Spaces, Step, TrainingError, UserError, seed_globally
 from rlplug_gymnasium import GymnasiumSettings, snapshots
+from rlplug_gymnasium.changes import set_values
 from rlplug_gymnasium.contract import check_observation
 from rlplug_gymnasium.maker import Maker, close, is_torchrl
 from rlplug_gymnasium.seeding import seed_spaces
@@ -31,6 +32,11 @@ class Batch(Protocol):
     def reset_once(self, seed: int) -> Arrays: ...
 
     def step(self, actions: Array) -> Outcome: ...
+
+    def change(self, values: Mapping[str, Any]) -> None: ...
+
+    def call(self, request: tuple[str, tuple[Any, ...]]) -> tuple[Any, ...]:
+        """Of the method with this name, on these arguments: its result, or nothing if there is none."""
 
     def save(self) -> bytes | None: ...
 
@@ -80,7 +86,7 @@ def logged_values(settings: GymnasiumSettings, info: Mapping[str, Any]) -> dict[
 
 def encode_mask(spaces: Spaces, name: str, mask: Any, is_last: bool) -> Array:
     """All is allowed where no mask is given. An episode's last mask may allow nothing."""
-    if mask is None or (is_last and not all(map(np.any, mask if isinstance(mask, tuple) else [mask]))):
+    if mask is None:
         mask = np.ones(sum(spaces.action_counts))
     try:
         return spaces.encode_mask(mask)
@@ -114,6 +120,9 @@ class Copies:
         self.place = 0, len(envs)
         """The index of the first of these among all copies of their batch, and the count of those."""
         self._stops_after_one, self._last_seed = False, None
+        self._changes: Mapping[str, Any] = {}
+        self.latest: Sequence[Any] = ()
+        """The raw observations to act on next."""
         self._take(envs)
         first = envs[0]
         if any(
@@ -165,6 +174,7 @@ class Copies:
         for take in self._takers:
             take()
         observations, infos = zip(*results, strict=True)
+        self.latest = observations
         if self._is_new:
             self._check(observations)
         return self._encode(observations, infos)
@@ -195,9 +205,18 @@ class Copies:
         if self._is_new:
             self._is_new = False
             self._check(observations)
-        arrays = self._encode(observations, infos)
+        arrays, self.latest = self._encode(observations, infos), observations
         step = Step(arrays, np.array(rewards, dtype=np.float64), *flags, final)
         return step, np.array([take() for take in self._takers]) if self._takers else step.reward, logged
+
+    def change(self, values: Mapping[str, Any]) -> None:
+        self._changes = values
+        for env in self.envs:
+            set_values(env, values)
+
+    def call(self, request: tuple[str, tuple[Any, ...]]) -> tuple[Any, ...]:
+        (name, arguments), env = request, self.envs[0]
+        return (env.get_wrapper_attr(name)(*arguments),) if env.has_wrapper_attr(name) else ()
 
     def save(self) -> bytes | None:
         saved = snapshots.take(self.envs) if self._can_save else None
@@ -228,6 +247,7 @@ class Copies:
             is_faithful = False
         if not is_faithful:
             self._take([self.maker() for _ in range(self.count)])
+            self.change(self._changes)
         return is_faithful
 
     def close(self) -> None:
@@ -244,8 +264,7 @@ class Copies:
         """What the copies show in a few steps from `arrays`, each with the first allowed action."""
         seen = [arrays]
         for _ in range(steps):
-            actions = np.zeros((self.count, *self.spaces.action.shape), self.spaces.action.dtype)
-            step = self.step(seen[-1][MASK].argmax(-1) if self.spaces.masked else actions)[0]
+            step = self.step(self.spaces.actions.first(self.count, seen[-1].get(MASK)))[0]
             seen.append(step.observation | {"reward": step.reward, "done": step.terminated | step.truncated})
         return seen
 

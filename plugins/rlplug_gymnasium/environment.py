@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import copy
 from functools import cache, cached_property
@@ -115,6 +115,16 @@ class GymnasiumEnv(VectorEnv):
 
     def load_simulators(self, saved: bytes) -> bool:
         return self.copies.load(saved)
+
+    def change(self, values: Mapping[str, Any]) -> None:
+        self.copies.change(values)
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        results = self.copies.call((name, arguments))
+        return results[0] if results else super().call(name)
+
+    def raw_observations(self) -> Sequence[Any] | None:
+        return self.copies.latest if isinstance(self.copies, Copies) else None
 
     def fork(self, index: int) -> Simulator:
         if not isinstance(self.copies, Copies):

@@ -3,6 +3,8 @@
 import unicodedata
 from collections.abc import Callable
 from functools import reduce
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +15,22 @@ from gymnasium.envs.registration import EnvSpec
 from rlplug import UserError, import_named, suggest
 
 EXTRAS = ("box2d", "mujoco")
+# Packages that register their ids when they are imported, by how those ids begin.
+PACKAGES = {
+    "minigrid": ("minigrid-", "babyai-"),
+    "popgym": ("popgym-",),
+    "panda_gym": ("panda",),
+    "gymnasium_robotics": (
+        "fetch",
+        "handreach",
+        "handmanipulate",
+        "pointmaze",
+        "antmaze",
+        "adroit",
+        "franka",
+    ),
+    "highway_env": ("highway-", "parking-", "merge-", "roundabout-", "intersection-", "racetrack-"),
+}
 
 
 def find_environment(env_id: str) -> EnvSpec | Callable[..., Any]:
@@ -20,6 +38,8 @@ def find_environment(env_id: str) -> EnvSpec | Callable[..., Any]:
     module, _, name = _as_python_reads(env_id).rpartition(":")
     imported = _import(module) if module else None
     registry = gymnasium.registry
+    if not module and name not in registry:
+        _register(name)
     if name in registry:
         return registry[name]
     if callable(
@@ -42,6 +62,17 @@ def find_environment(env_id: str) -> EnvSpec | Callable[..., Any]:
         own = [key for key, value in vars(imported).items() if callable(value)] if imported else []
         advice = suggest(name, [*own, *registry]) or 'For one of your own, write "my_module:MyEnv".'
     raise UserError(f"Gymnasium has no environment {name!r}. {advice}")
+
+
+def _register(name: str) -> None:
+    for package, beginnings in PACKAGES.items():
+        if name.lower().startswith(beginnings):
+            if not find_spec(package):
+                raise UserError(
+                    f"Gymnasium has no environment {name!r}. If it is from the package {package}, "
+                    f"run: pip install {package.replace('_', '-')}"
+                )
+            import_module(package)
 
 
 def find_wrapper(name: str) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ import pickle
 import random
 import sys
 import traceback
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any
 
@@ -73,6 +74,16 @@ class Processes:
         final = {index: own[0] for index, own in enumerate(finals) if own}
         step = Step(_joined(observations), *columns, final)  # type: ignore[call-arg, arg-type]
         return step, np.concatenate(raw_rewards), {index: infos[index][0] for index in final}
+
+    def change(self, values: Mapping[str, Any]) -> None:
+        self._ask("change", [values] * self.count)
+        self._replies()
+
+    def call(self, request: tuple[str, tuple[Any, ...]]) -> tuple[Any, ...]:
+        self._children[0].send(("call", request))
+        if isinstance(reply := self._children[0].receive(), Exception):
+            raise reply
+        return reply
 
     def save(self) -> bytes | None:
         self._ask("save", [None] * self.count)

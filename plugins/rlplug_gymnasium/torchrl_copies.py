@@ -1,5 +1,6 @@
 """Copies of a TorchRL `EnvBase`, each of which may be a batch."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchrl import data as specs
 
 from rlplug import Array, Arrays, Spaces, Step, UserError, to_space
 from rlplug_gymnasium import GymnasiumSettings
+from rlplug_gymnasium.changes import set_values
 from rlplug_gymnasium.copies import MASK, Outcome, encode_mask, logged_values
 
 
@@ -83,6 +85,13 @@ class TorchRLCopies:
         arrays = self._encode(_rows(self._upcoming), is_last=bool(ended) and not self._restarts)
         step = Step(arrays, rewards.astype(np.float64), terminated, done & ~terminated, final)
         return step, step.reward, {index: logged_values(self.settings, rows[index]) for index in ended}
+
+    def change(self, values: Mapping[str, Any]) -> None:
+        for env in self.envs:
+            set_values(getattr(env, "base_env", env), values)
+
+    def call(self, request: tuple[str, tuple[Any, ...]]) -> tuple[Any, ...]:
+        return (getattr(self.envs[0], request[0])(*request[1]),) if hasattr(self.envs[0], request[0]) else ()
 
     def save(self) -> None:
         """An `EnvBase` has no way to save its simulator."""

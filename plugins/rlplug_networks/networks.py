@@ -20,7 +20,7 @@ class Mlp(Network):
         super().__init__(settings, spaces)
         sizes = [sum(prod(field.shape) for field in spaces.observations.values()), *settings.hidden]
         activation = nn.Tanh if settings.activation == "tanh" else partial(nn.ReLU, inplace=True)
-        self.layers = _dense(sizes, activation, is_orthogonal=settings.init == "orthogonal")
+        self.layers = dense(sizes, activation, is_orthogonal=settings.init == "orthogonal")
         self.size = sizes[-1]
 
     def forward(self, observations: dict[str, Tensor]) -> Tensor:
@@ -44,10 +44,10 @@ class Cnn(Network):
         for key, field in spaces.observations.items():
             shape = field.shape
             if field.is_image:
-                self.towers[key], shape = _tower(shape, settings.convolutions)
+                self.towers[key], shape = tower(shape, settings.convolutions)
             size += prod(shape)
         sizes = [size, *settings.hidden]
-        self.layers = _dense(sizes, KeptReLU, WideLinear)
+        self.layers = dense(sizes, KeptReLU, WideLinear)
         self.size = sizes[-1]
 
     def forward(self, observations: dict[str, Tensor]) -> Tensor:
@@ -59,7 +59,7 @@ class Cnn(Network):
         return self.layers(_join(parts))
 
 
-def _tower(shape: tuple[int, ...], convolutions: list[Convolution]) -> tuple[nn.Module, tuple[int, ...]]:
+def tower(shape: tuple[int, ...], convolutions: list[Convolution]) -> tuple[nn.Module, tuple[int, ...]]:
     height, width, channels = shape
     layers = nn.Sequential()
     for filters, kernel, stride in convolutions:
@@ -72,7 +72,7 @@ def _tower(shape: tuple[int, ...], convolutions: list[Convolution]) -> tuple[nn.
     return layers.to(memory_format=torch.channels_last), (channels, height, width)  # type: ignore[call-overload]
 
 
-def _dense(
+def dense(
     sizes: list[int],
     activation: Callable[[], nn.Module],
     linear: type[nn.Linear] = nn.Linear,

@@ -50,7 +50,14 @@ def report(
             raise UserError(f"--out {path}: that name is for a run's own metrics.")
         if path.suffix.lower() != ".csv" and not find_spec("matplotlib"):
             raise UserError(NEEDS_EXTRA)
-    comparison = Comparison(_read(find_runs(folders), metric), metric, varied)
+    runs = _read(found := find_runs(folders), metric)
+    if (
+        metric is None
+        and len(columns := {run.score_column for run in runs}) == 1
+        and columns != {"eval_return"}
+    ):
+        runs = _read(found, metric := columns.pop())
+    comparison = Comparison(runs, metric, varied)
     say("\n\n".join(map(str, summaries(comparison))))
     for cell, count, text in comparison.findings:
         line = f"{cell.task}, {cell.group} ({count} of {len(cell.runs)} runs). {text}"

@@ -20,6 +20,7 @@ class Run:
         self.path, self.settings, self.summary = path, dict(_flat(record.recipe)), record.summary
         if not {"env.id", "algorithm.name"} <= self.settings.keys():
             raise UserError(f"{path / 'recipe.toml'} is not the recipe of a run.")
+        self.score_column = record.score_column
         self.task = printable(str(shareable("env.id", self.settings["env.id"])))
         self.status, self.has_ended = (
             printable(str(self.summary.get("status", "unfinished"))),
@@ -49,7 +50,9 @@ class Run:
         is_whole = self.status != "failed" and not self.has_cut_episodes
         self.human_percent = last.get("eval_human_normalized_percent") if is_whole else None
         self.score: float | None = last.get("eval_return_mean", last.get("eval_return"))
-        if metric:
+        if metric == self.score_column != "eval_return":
+            self.score = last.get(metric)
+        elif metric:
             self.score = float(self.values[-max(len(shown) // 10, 1) :].mean()) if shown else None
         if self.status == "failed":
             self.score = None
@@ -59,7 +62,9 @@ class Run:
         """At its target, or with nothing left to learn, and so with no need of the steps that others took."""
         is_early = self.steps < self.settings.get("run.steps", 0) and "run.minutes" not in self.settings
         return self.status == "finished" and (
-            is_early or self.best_evaluation >= self.settings.get("run.target_return", np.inf)
+            is_early
+            or self.summary.get("ended_by") == "evaluation.target"
+            or self.best_evaluation >= self.settings.get("run.target_return", np.inf)
         )
 
     def curve(self, axis: str, grid: Floats) -> Floats:

@@ -29,7 +29,8 @@ class Signs:
     def has_reached_target(self) -> bool:
         target = self.recipe["run"].get("target_return")
         scores = [*self.column("eval_return"), *[self.score] * (self.score is not None)]
-        return target is not None and any(score >= target for score in scores)
+        is_reached = self.summary.get("ended_by") == "evaluation.target"
+        return is_reached or (target is not None and any(score >= target for score in scores))
 
     @property
     def beats_random(self) -> bool | None:

@@ -167,7 +167,8 @@ def odd_learning_rate(signs: Signs) -> Finding:
 
 def idle_critic(signs: Signs) -> Finding:
     explained, returns = signs.late("explained_variance"), signs.column("episode_return")
-    if len(explained) < 3 or median(explained) > 0.05 or len(set(returns)) < 2 or signs.network.get("lstm"):
+    has_memory = signs.network.get("lstm") or signs.network.get("memory")
+    if len(explained) < 3 or median(explained) > 0.05 or len(set(returns)) < 2 or has_memory:
         return None
     return (
         f"The critic explains nothing: its explained variance is {median(explained):.2f}, so one observation "

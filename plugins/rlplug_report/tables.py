@@ -46,7 +46,7 @@ def _cells(estimate: Estimate | None) -> list[str]:
 def summaries(comparison: Comparison) -> list[Table]:
     what = (
         f"the mean of {comparison.metric} over a run's last tenth"
-        if comparison.metric
+        if comparison.metric and not comparison.metric == comparison.runs[0].score_column != "eval_return"
         else "a run's final evaluation or, if it has not finished, its latest"
     )
     rows = [

@@ -14,6 +14,7 @@ TEMPLATES = Path(str(files("rlplug_scaffold.templates")))
 
 
 class Kind(StrEnum):
+    addon = "addon"
     algorithm = "algorithm"
     buffer = "buffer"
     environment = "environment"

@@ -83,6 +83,17 @@ class SearchAgent(Agent):
     def value_batch(self, observations: Arrays, first: Array) -> Array:
         return np.array([thought.value for thought in self._think_in(observations, range(len(first)))])
 
+    def probabilities_batch(self, observations: Arrays, first: Array) -> Array:
+        if self.spaces.action_kind != "discrete":
+            return super().probabilities_batch(observations, first)
+        chances = np.zeros((len(first), self.spaces.action_counts[0]))
+        starts = [
+            self.start({key: it[row] for key, it in observations.items()}, None) for row in range(len(first))
+        ]
+        for row, thought in zip(chances, self.think(starts), strict=True):
+            row[thought.actions] = thought.probabilities
+        return chances
+
     def start(self, observation: Arrays, fork: Any) -> Any:
         """What to search from, given one row of the arrays, and a function that copies its environment."""
         if self.game:

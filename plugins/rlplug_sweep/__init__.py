@@ -66,7 +66,7 @@ class SweepSettings(Settings):
         if self.search and (self.grid or self.variants):
             raise ValueError("has a search, or a grid and variants, and not both")
         if self.search and self.metric:
-            raise ValueError("has a metric, and a search goes by the evaluated return. Use a grid")
+            raise ValueError("has a metric, and a search goes by evaluation.metric. Set that")
         if "run.seed" in (
             *self.grid,
             *self.search,

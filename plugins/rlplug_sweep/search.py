@@ -49,6 +49,8 @@ class Search:
         plans = sweeper.pool.plan([changed(self.base, end) for end in ends])
         if all(isinstance(plan, str) for plan in plans):
             raise UserError(str(plans[0]))
+        evaluation = next(it for it in plans if not isinstance(it, str)).recipe["evaluation"]
+        self._sign = -1 if evaluation.get("direction") == "min" else 1
         say(f"{settings.trials:,} trials in {sweeper.folder}")
         with sweeper.opened():
             self._open_study()
@@ -63,13 +65,14 @@ class Search:
             raise TrainingError("No trial has finished.")
         # Runs that stop at a target tie in their return, and then the quicker is the better.
         complete = self.study.get_trials(False, [TrialState.COMPLETE])
-        best = max(complete, key=lambda trial: (trial.value, -trial.user_attrs["steps"]))
+        best = max(complete, key=lambda trial: (self._sign * (trial.value or 0), -trial.user_attrs["steps"]))
         changes = self._changes(optuna.trial.FixedTrial(best.params))
         path = sweeper.folder / "best.toml"
         path.write_text(
             f"# Trial {best.number} of a search.\n\n{tomli_w.dumps(changed(self.base, changes))}", "utf-8"
         )
-        say(f"\nTrial {best.number} is the best, with a mean return of {best.value:,.2f}:")
+        metric = evaluation.get("metric", "return")
+        say(f"\nTrial {best.number} is the best, with a mean {metric} of {best.value:,.2f}:")
         say("\n".join(f"  {key} = {show(value)}" for key, value in changes.items()))
         say(f"It was picked for that score, so try it on other seeds: rlplug sweep {path} --seeds 100-104")
 
@@ -79,7 +82,7 @@ class Search:
         self.study = optuna.create_study(
             storage=JournalStorage(JournalFileBackend(str(self.sweeper.folder / "study.log"), _NoLock())),
             study_name="sweep",
-            direction="maximize",
+            direction="maximize" if self._sign > 0 else "minimize",
             load_if_exists=True,
             pruner=optuna.pruners.MedianPruner(settings.startup_trials),
         )
@@ -132,8 +135,9 @@ class Search:
     def _follow(self, trial: optuna.Trial, jobs: list[Job]) -> None:
         """The first seed's evaluations decide on pruning, so that a bad trial's other seeds need not run."""
         outcomes = [self.sweeper.outcomes.get(job) for job in jobs]
-        rows = RunRecord(jobs[0].folder).metrics if trial not in self._pruned and self.settings.prune else []
-        scores = [row["eval_return"] for row in rows if "eval_return" in row]
+        record = RunRecord(jobs[0].folder)
+        rows = record.metrics if trial not in self._pruned and self.settings.prune else []
+        scores = [row[record.score_column] for row in rows if record.score_column in row]
         for index in range(self._reported[trial], len(scores)):
             if index not in self.study.get_trials(False)[trial.number].intermediate_values:
                 trial.report(scores[index], index)
@@ -150,6 +154,6 @@ class Search:
         if set(outcomes) == {"finished"} and trial not in self._pruned:
             summaries = [RunRecord(job.folder).summary for job in jobs]
             trial.set_user_attr("steps", fmean(it["steps"] for it in summaries))
-            self.study.tell(trial, fmean(it["eval_return_mean"] for it in summaries))
+            self.study.tell(trial, fmean(RunRecord(job.folder).score for job in jobs))
         else:
             self.study.tell(trial, state=TrialState.FAIL if "failed" in outcomes else TrialState.PRUNED)

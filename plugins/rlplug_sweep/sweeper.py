@@ -128,10 +128,11 @@ class Sweeper:
 
     def _finish(self, job: Job) -> None:
         self._drop_buffer(job)
-        summary = RunRecord(job.folder).summary
-        score, steps, seconds = summary["eval_return_mean"], summary["steps"], summary["seconds"]
+        record = RunRecord(job.folder)
+        summary, name = record.summary, record.score_column.removeprefix("eval_")
+        score, steps, seconds = record.score, summary["steps"], summary["seconds"]
         doubt = "" if summary["status"] == "finished" else f", {summary['status']}"
-        self._tell(job, "finished", f"return {score:,.2f} after {steps:,} steps in {seconds:,.0f} s{doubt}")
+        self._tell(job, "finished", f"{name} {score:,.2f} after {steps:,} steps in {seconds:,.0f} s{doubt}")
 
     def _drop_buffer(self, job: Job) -> None:
         if self.drops_buffers and (job.folder / "checkpoints/parts").is_dir():

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from rlplug.contracts.runner import Runner
 from rlplug.plugins.registry import PluginSource
+from rlplug.recipe.checking import blame_key
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Recipe
 from rlplug.recipe.validation import (
     RecipeSource,
     adopt_layout,
-    blame_key,
     check_processes,
     command_settings,
     read_draft,

@@ -29,7 +29,7 @@ def test_every_bundled_plugin_conforms(plugin):
     if plugin.name in TWINS:
         twin = installed().find("algorithm", TWINS[plugin.name]).plugin
         assert replace(plugin, name=twin.name, summary=twin.summary, defaults=twin.defaults) == twin
-    elif plugin.name != "ray":  # in test_ray.py, which starts Ray only once
+    elif plugin.name not in ("ray", "module", "hindsight"):  # Ray starts once, and the others need a task
         getattr(testing, f"check_{plugin.kind}")(plugin.name)
 
 

@@ -23,7 +23,7 @@ class PolicyAndValue(nn.Module):
         super().__init__()
         settings, choice = setup.settings, setup.recipe.network
         assert choice is not None
-        for key in ("lstm", "normalize"):
+        for key in ("lstm", "memory", "normalize", "reads"):
             if getattr(choice.settings, key):
                 raise UserError("does not fit self-play, whose network sees one board", f"network.{key}")
         self.trunk = trunk = choice.load()(choice.settings, setup.spaces)

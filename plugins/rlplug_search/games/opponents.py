@@ -148,5 +148,5 @@ def make_opponent(name: str, game: Game) -> Opponent:
     rules = type(getattr(agent, "game", None) or game), agent.spaces.fields, agent.spaces.action_space
     if rules != (type(game), game.spaces.fields, game.spaces.action_space):
         raise UserError(f"{name} plays another game, or sees it differently", "env.opponent")
-    has_memory = RunRecord(folder).recipe.get("network", {}).get("lstm")
+    has_memory = any(map(RunRecord(folder).recipe.get("network", {}).get, ("lstm", "memory")))
     return (RecurrentOpponent if has_memory else AgentOpponent)(agent)

@@ -2,10 +2,14 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
+from rlplug.contracts.spaces import Spaces
+from rlplug.system.errors import UserError
+
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
     from torch import Tensor
 
+    from rlplug.contracts.environment import VectorEnv
     from rlplug.recipe.setup import Setup
 
 
@@ -50,6 +54,26 @@ class MayBeLeftOut(Protocol):
 
     saved: bool
     """False keeps the buffer out of checkpoints."""
+
+
+@runtime_checkable
+class RelabelsGoals(Protocol):
+    """A buffer whose samples may have what was achieved as their desired goal."""
+
+    def use_environment(self, env: "VectorEnv") -> None:
+        """Gives it the learner's own, to `call` for rewards."""
+
+
+def goal_spans(spaces: Spaces) -> tuple[slice, slice]:
+    """The columns of the achieved and the desired goal, in Gymnasium-Robotics' interface."""
+    achieved, desired = (spaces.spans.get((key,)) for key in ("achieved_goal", "desired_goal"))
+    if achieved is None or desired is None or achieved.stop - achieved.start != desired.stop - desired.start:
+        raise UserError(
+            'needs a Dict observation with an "achieved_goal" and a "desired_goal" that are alike, and no '
+            f"images or Dicts, not {spaces.observation_space}",
+            "buffer.name",
+        )
+    return achieved, desired
 
 
 def samples_sequences(buffer_class: Any) -> bool | None:

@@ -12,7 +12,8 @@ import torch
 from gymnasium import spaces as gym
 from torch import Tensor
 
-from rlplug.contracts.spaces import Spaces
+from rlplug.contracts.space_parts import PaddedSet, choices_of, dotted_name
+from rlplug.contracts.spaces import Spaces, is_large_discrete
 
 Parts = Mapping[tuple[Any, ...], Tensor]
 
@@ -26,12 +27,17 @@ def join_parts(spaces: Spaces, parts: Parts) -> dict[str, Tensor]:
     arrays, vectors, kind = {}, [], torch.float32 if spaces.origin is None else torch.float64
     for path, leaf in spaces.leaves:
         part = parts[path]
+        if isinstance(leaf, PaddedSet):
+            vectors.append(part[..., 0].sum(1, keepdim=True).to(kind))
+            continue
         flat, constant = part.reshape(len(part), prod(leaf.shape)), _on_device_of(part)
         if image := spaces.image_layout(path):
             pixels = flat.index_select(1, constant(image[1].ravel()))
             arrays[image[0]] = pixels.view(len(part), *image[1].shape)
+        elif spaces.is_compact and is_large_discrete(leaf):
+            vectors.append((flat - int(leaf.start)).to(kind))
         elif isinstance(leaf, gym.Discrete | gym.MultiDiscrete):
-            counts, starts = _counts(leaf), np.ravel(leaf.start)
+            starts, counts = choices_of(leaf)
             choices = np.concatenate([start + np.arange(n) for start, n in zip(starts, counts, strict=True)])
             repeated = flat.index_select(1, constant(np.arange(len(counts)).repeat(counts)))
             vectors.append((repeated == constant(choices)).to(kind))
@@ -44,66 +50,83 @@ def join_parts(spaces: Spaces, parts: Parts) -> dict[str, Tensor]:
         )
     for key, field in spaces.parts.items():
         part = parts[spaces.paths[key]]
-        arrays[key] = part.reshape(len(part), *field.shape).to(torch_type(field.dtype))
+        part = part if key in spaces.sets else part.reshape(len(part), *field.shape)
+        arrays[key] = part.to(torch_type(field.dtype))
     return arrays
 
 
 def split_parts(spaces: Spaces, arrays: Mapping[str, Tensor]) -> dict[tuple[Any, ...], Tensor]:
     """From a batch of the arrays to each part, in its own shape and type."""
-    parts, start = {}, 0
+    parts = {}
     for (path, leaf), key in zip(spaces.leaves, spaces.paths, strict=True):
         if image := spaces.image_layout(path):
             flat = arrays[image[0]].flatten(1)
             part = flat.index_select(1, _on_device_of(flat)(image[1].ravel().argsort()))
+        elif key in spaces.parts:
+            part = arrays[key]
         else:
-            span = slice(start, start := start + gym.flatdim(leaf))
-            part = (
-                arrays[key] if key in spaces.parts else _unflatten(spaces, leaf, arrays["observation"], span)
+            part = _unflatten(spaces, leaf, arrays["observation"], spaces.spans[path])
+        parts[path] = part if key in spaces.sets else part.reshape(len(part), *leaf.shape)
+    return parts
+
+
+def parts_by_name(spaces: Spaces, observations: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """From a network's inputs. Images and floats are as in the joined view; whole numbers are as given."""
+    parts = {}
+    for key, (path, leaf) in zip(spaces.paths, spaces.leaves, strict=True):
+        if image := spaces.image_key(path):
+            part = observations[image]
+        elif leaf.dtype.kind == "f" and key not in spaces.sets:
+            part = observations["observation"][:, spaces.spans[path]]
+            part = part.reshape(len(part), *leaf.shape)
+        else:
+            part = observations[key]
+        parts[dotted_name(path)] = part
+    return parts
+
+
+def split_actions(spaces: Spaces, actions: Tensor) -> dict[tuple[Any, ...], Tensor]:
+    """From the policy's actions to each part of the environment's."""
+    layout, constant, parts = spaces.actions, _on_device_of(actions), {}
+    flat, first = actions.reshape(len(actions), prod(layout.shape)), len(layout.counts)
+    for path, leaf, span in layout.parts:
+        if isinstance(leaf, gym.Box):
+            bounds = layout.middle, layout.radius, layout.low, layout.high
+            middle, radius, low, high = (
+                constant(it[span.start - first : span.stop - first]).float() for it in bounds
             )
+            part = (middle + radius * flat[:, span]).maximum(low).minimum(high)
+            part = part if leaf.dtype.kind == "f" else part.round().long()  # type: ignore[union-attr]
+        else:
+            part = flat[:, span].long() + constant(layout.starts[span])
         parts[path] = part.reshape(len(part), *leaf.shape)
     return parts
 
 
 def decode_actions(spaces: Spaces, actions: Tensor) -> Tensor:
-    """From the policy's actions to the environment's."""
-    space: Any = spaces.action_space
-    actions, constant = actions.reshape(len(actions), *space.shape), _on_device_of(actions)
-    if spaces.action_kind != "continuous":
-        return actions + constant(_first_choice(space))
-    bounds = spaces.action_middle, spaces.action_radius, space.low, space.high
-    middle, radius, low, high = (constant(it).float() for it in bounds)
-    actions = (middle + radius * actions).maximum(low).minimum(high)
-    return actions if space.dtype.kind == "f" else actions.round().long()
+    """`split_actions` for an action that is no Dict or Tuple."""
+    return split_actions(spaces, actions)[()]
 
 
 def encode_actions(spaces: Spaces, actions: Tensor) -> Tensor:
-    """From the environment's actions to the policy's."""
-    space: Any = spaces.action_space
-    actions, constant = actions.reshape(len(actions), *space.shape), _on_device_of(actions)
-    if spaces.action_kind == "continuous":
-        radius = np.where(spaces.action_radius > 0, spaces.action_radius, 1)
-        actions = ((actions - constant(spaces.action_middle)) / constant(radius)).float()
-    else:
-        actions = actions.long() - constant(_first_choice(space))
-    return actions.reshape(len(actions), *spaces.action.shape)
+    """The inverse of `decode_actions`."""
+    layout, constant = spaces.actions, _on_device_of(actions)
+    flat = actions.reshape(len(actions), prod(layout.shape))
+    if layout.counts:
+        return (flat.long() - constant(layout.starts)).reshape(len(flat), *layout.shape)
+    return (
+        (flat - constant(layout.middle)) / constant(np.where(layout.radius > 0, layout.radius, 1))
+    ).float()
 
 
 def _unflatten(spaces: Spaces, leaf: Any, vectors: Tensor, span: slice) -> Tensor:
     flat, constant = vectors[:, span], _on_device_of(vectors)
     if isinstance(leaf, gym.Discrete | gym.MultiDiscrete):
-        choices = torch.stack([it.argmax(1) for it in flat.split(_counts(leaf).tolist(), 1)], 1)
-        return choices + constant(np.ravel(leaf.start).astype(np.int64))
+        starts, counts = choices_of(leaf)
+        return torch.stack([it.argmax(1) for it in flat.split(counts.tolist(), 1)], 1) + constant(starts)
     return (flat if spaces.origin is None else flat + constant(spaces.origin[span])).to(
         torch_type(leaf.dtype)
     )
-
-
-def _counts(leaf: Any) -> Any:
-    return np.ravel(leaf.n if isinstance(leaf, gym.Discrete) else leaf.nvec)
-
-
-def _first_choice(space: Any) -> Any:
-    return np.asarray(0 if isinstance(space, gym.MultiBinary) else space.start, np.int64)
 
 
 def _on_device_of(tensor: Tensor) -> Any:

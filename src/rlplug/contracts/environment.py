@@ -1,7 +1,7 @@
 """What an environment plugin provides: a batch of environments that is a TorchRL `EnvBase`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
@@ -34,7 +34,7 @@ class VectorEnv(EnvBase):
 
     def __init__(self, spaces: Spaces, num_envs: int) -> None:
         super().__init__(batch_size=[num_envs])
-        self.spaces = spaces
+        self.spaces, spaces.can_keep_parts = spaces, self.gives_parts
         self.num_envs = num_envs
         self.tally = Tally(num_envs)
         self.idle: set[int] = set()
@@ -108,6 +108,18 @@ class VectorEnv(EnvBase):
             return False
         self.tally.load_state_dict(state["tally"])
         return True
+
+    def change(self, values: Mapping[str, Any]) -> None:
+        """Gives every copy these values, by name, for a curriculum. A reset follows."""
+        raise UserError("this environment's plugin cannot change it during a run", "curriculum.stages")
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """The result of a method of one copy. Raises `AttributeError` if it has none of that name."""
+        raise AttributeError(name)
+
+    def raw_observations(self) -> Sequence[Any] | None:
+        """What to act on next, as each copy gave it, if that is at hand."""
+        return None
 
     def fork(self, index: int) -> Simulator:
         """One copy as it is now, for an agent that plans."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -96,6 +96,10 @@ class Learner(ABC):
     def restart_episodes(self) -> None:
         """Gives up the episodes under way, and starts new ones. No transition may span the gap."""
         raise UserError("this algorithm cannot lend its environment for evaluation", "env.single_instance")
+
+    def change_environments(self, values: Mapping[str, Any]) -> None:
+        """For a curriculum: calls `change` of each of its environments."""
+        raise UserError("this algorithm cannot change its environments during a run", "curriculum.stages")
 
     def close(self) -> None:  # noqa: B027
         """Closes its environments."""

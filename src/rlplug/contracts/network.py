@@ -17,6 +17,8 @@ class Network(nn.Module, ABC):
     """True, in this very class, lets it be recorded. Otherwise it runs as plain PyTorch."""
     reads_parts: ClassVar[bool] = False
     """True gives `forward` each part of the observation by its own name, in place of the joined view."""
+    also_reads_parts: ClassVar[bool] = False
+    """True gives `forward` the arrays of `spaces.parts` beside the joined view."""
 
     def __init__(self, settings: Any, spaces: Spaces) -> None:
         super().__init__()
@@ -29,10 +31,25 @@ class Network(nn.Module, ABC):
         """
 
 
-def reads_parts(implementation: Any) -> bool:
+class Memory(nn.Module, ABC):
+    """A recurrent layer. The host runs it over time, and clears its state when an episode begins."""
+
+    size: int
+    """The length of its output."""
+    state_size: int
+    """The length of its state, which begins as zeros."""
+    traceable: ClassVar[bool] = False
+
+    def __init__(self, settings: Any, inputs: int) -> None:
+        super().__init__()
+        self.size = self.state_size = settings.size
+
+    @abstractmethod
+    def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One step: from [batch, inputs] and [batch, state_size] to the output and the next state."""
+
+
+def needs_parts(implementation: Any) -> bool:
     """An implementation may also be a function that makes a network."""
-    return (
-        isinstance(implementation, type)
-        and issubclass(implementation, Network)
-        and implementation.reads_parts
-    )
+    is_class = isinstance(implementation, type) and issubclass(implementation, Network)
+    return is_class and (implementation.reads_parts or implementation.also_reads_parts)

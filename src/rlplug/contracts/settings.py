@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -46,8 +46,8 @@ class Task(NamedTuple):
     spaces: "Spaces"
     steps: int | None
     """The budget, if it is in steps."""
-    given: Collection[str]
-    """The dotted keys that the recipe sets."""
+    given: Mapping[str, Any]
+    """What the recipe sets, by dotted key."""
 
     @property
     def is_continuous(self) -> bool:
@@ -68,7 +68,8 @@ class Task(NamedTuple):
         own = {f"algorithm.{key}": value for key, value in algorithm.items()}
         if "run.target_return" in self.given and not self.spaces.has_images:
             own["evaluation.episodes"] = 20  # so that a lucky evaluation seldom ends the run
-        return own | {"network.normalize": not self.spaces.has_images}
+        has_vector = "observation" in self.spaces.observations
+        return own | {"network.normalize": not self.spaces.has_images or (has_vector and "vectors")}
 
 
 class Settings(BaseModel):
@@ -89,9 +90,12 @@ class Settings(BaseModel):
     agent_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that decide an agent's shape or its units, which `run.init_from` takes from its source."""
 
+    has_critic: ClassVar[bool] = False
+    """For an algorithm: whether it has a critic beside its policy, which `[critic]` can describe."""
+
     @classmethod
     def suited_defaults(cls, task: "Task") -> dict[str, Any]:
-        """For an algorithm: the defaults that suit a task, by dotted key. Its docstring is their help."""
+        """For an algorithm or buffer: defaults for a task, by dotted key. Its docstring is their help."""
         return {}
 
     def may_change(self, key: str) -> bool:
@@ -161,6 +165,9 @@ class EnvironmentSettings(Settings):
     transforms: list[Named] = Field(default_factory=list)
     """TorchRL transforms, innermost first: a name in `torchrl.envs`, a "my_module:MyTransform", or a table
     with such a `name` and the arguments. They become part of the saved agent."""
+    largest_set: Annotated[int, Field(gt=0, le=65_536)] | None = None
+    """The most elements that a `Sequence` in an observation has in training. Default: 32, or twice as
+    many as a short random play shows."""
 
     def may_change(self, key: str) -> bool:
         return False
@@ -181,13 +188,38 @@ class EnvironmentSettings(Settings):
 class NetworkSettings(Settings):
     """What every `[network]` table has."""
 
+    reads: Annotated[list[str], Field(min_length=1)] | None = None
+    """The parts of a `Dict` or `Tuple` observation that it sees, such as ["camera", "arm.joints"].
+    Default: all."""
+    memory: Named | None = None
+    """A recurrent layer after the last one: "gru", "lstm", a plugin's name, or a table with such a `name`
+    and its settings, such as `size`."""
     lstm: NonNegativeInt = 0
-    """Cells of an LSTM after the last layer; 0 for none."""
-    normalize: bool = False
-    """Standardise observations with running statistics, which are saved with the agent."""
+    """Short for an "lstm" memory of this size; 0 for none."""
+    normalize: bool | Literal["vectors"] = False
+    """Standardise observations with running statistics, which are saved with the agent. "vectors" leaves
+    images out."""
 
     def may_change(self, key: str) -> bool:
         return False
+
+    @field_validator("reads", mode="before")
+    @classmethod
+    def _lists_parts(cls, reads: Any) -> Any:
+        return reads and [str(it) for it in (reads if isinstance(reads, list | tuple) else [reads])]
+
+    @model_validator(mode="after")
+    def _has_one_memory(self) -> Self:
+        if self.memory and self.lstm:
+            raise ValueError("has both lstm and memory. Keep one")
+        return self
+
+
+class MemorySettings(Settings):
+    """What the table of every memory has."""
+
+    size: Annotated[int, Field(gt=0, le=65_536)] = 64
+    """Features that it gives at each step."""
 
 
 class OptimizerSettings(Settings):
@@ -249,9 +281,16 @@ class GradientSettings(OptimizerSettings):
     """Learn from rewards divided by the running size of the return. Scores and values stay raw."""
     segment_steps: PositiveInt = 5
     """Steps that each environment takes between two rounds of learning."""
+    addons: Annotated[list[Named], Field(max_length=32)] = Field(default_factory=list)
+    """Add-ons, such as "rnd": each a plugin's name, or a table with that `name` and its settings."""
 
     def may_change(self, key: str) -> bool:
-        return super().may_change(key) and key != "normalize_rewards"
+        return super().may_change(key) and key not in ("normalize_rewards", "addons")
+
+    @field_validator("addons", mode="before")
+    @classmethod
+    def _lists_addons(cls, addons: Any) -> Any:
+        return [addons] if isinstance(addons, str | dict) else addons
 
 
-ActionKind = Literal["discrete", "multi-discrete", "continuous"]
+ActionKind = Literal["discrete", "multi-discrete", "continuous", "mixed"]

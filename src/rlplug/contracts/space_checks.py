@@ -1,25 +1,39 @@
 """Says how a raw observation fails to fit its space."""
 
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from rlplug.contracts.space_parts import elements_of, is_text
 
-def check_part(space: Any, value: Any, where: str) -> Iterator[str]:
+
+def check_part(space: Any, value: Any, where: str, optional: Collection[str] = ()) -> Iterator[str]:
     """Yields the parts that are beyond the bounds of their `Box`, which many environments overstep."""
     if isinstance(space, spaces.Dict):
-        if not isinstance(value, Mapping) or space.keys() - value.keys():
-            raise ValueError(f"{where} should be a dict with {list(space)}, not {reprlib.repr(value)}.")
-        for key, inner in space.items():
-            yield from check_part(inner, value[key], f"{where}[{key!r}]")
+        needed = [key for key in space if f"{where}[{key!r}]" not in optional]
+        if not isinstance(value, Mapping) or needed - value.keys():
+            raise ValueError(f"{where} should be a dict with {needed}, not {reprlib.repr(value)}.")
+        for key in filter(value.__contains__, space):
+            yield from check_part(space[key], value[key], f"{where}[{key!r}]", optional)
     elif isinstance(space, spaces.Tuple):
-        if not hasattr(value, "__len__") or len(value) != len(space):
+        least = max((at + 1 for at in range(len(space)) if f"{where}[{at}]" not in optional), default=0)
+        if not hasattr(value, "__len__") or not least <= len(value) <= len(space):
             raise ValueError(f"{where} should be a tuple of {len(space)} values, not {reprlib.repr(value)}.")
-        for index, inner in enumerate(space):
-            yield from check_part(inner, value[index], f"{where}[{index}]")
+        for index in range(len(value)):
+            yield from check_part(space[index], value[index], f"{where}[{index}]", optional)
+    elif isinstance(space, spaces.Sequence):
+        try:
+            elements = elements_of(space, value)
+        except (TypeError, LookupError, ValueError):
+            raise ValueError(f"{where} should be in {space}, not {reprlib.repr(value)}.") from None
+        for index, element in enumerate(elements):
+            yield from check_part(space.feature_space, element, f"{where}[{index}]")
+    elif is_text(space):
+        if not isinstance(value, str):
+            raise ValueError(f"{where} should be text, not {reprlib.repr(value)}.")
     elif isinstance(space, spaces.Box):
         array = _numbers(space, value, where)
         rounded = array.astype(space.dtype, copy=False) if space.dtype.kind == "f" else array  # type: ignore[union-attr]

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
+from rlplug.contracts.space_parts import is_text
+
 
 def space_to_data(space: Any) -> dict[str, Any]:
     if isinstance(space, gym.Dict):
@@ -13,6 +15,10 @@ def space_to_data(space: Any) -> dict[str, Any]:
         return {"type": "Tuple", "spaces": [space_to_data(inner) for inner in space]}
     if isinstance(space, gym.MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    if isinstance(space, gym.Sequence):
+        return {"type": "Sequence", "space": space_to_data(space.feature_space), "stack": space.stack}
+    if is_text(space):
+        return {"type": "Text"}
     dtype = space.dtype.name
     if isinstance(space, gym.Box):
         low, high = (
@@ -34,6 +40,10 @@ def space_from_data(data: dict[str, Any]) -> gym.Space[Any]:
             return gym.Tuple(map(space_from_data, data["spaces"]))
         case "MultiBinary":
             return gym.MultiBinary(data["n"])
+        case "Sequence":
+            return gym.Sequence(space_from_data(data["space"]), stack=data["stack"])
+        case "Text":
+            return gym.Text(100)  # only a sample heeds its length and letters
         case "Box":
             low, high = (np.full(data["shape"], data[side], data["dtype"]) for side in ("low", "high"))
             return gym.Box(low, high, dtype=data["dtype"])

@@ -5,15 +5,19 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlplug.contracts.agent import Agent
-from rlplug.contracts.spaces import Array, Arrays
+from rlplug.contracts.spaces import Array, Arrays, Spaces
 from rlplug.gradient.actor import Actor, example_inputs, run_policy
 from rlplug.gradient.recording.function import Options, Part
 from rlplug.gradient.weights import load_resizing
+from rlplug.kit.actions import JointActions
+from rlplug.kit.modes import without_values
 from rlplug.recipe.setup import Setup
+
+ROWS_AT_ONCE, IMAGES_AT_ONCE = 5000, 128
 
 
 class PolicyAgent(Agent):
@@ -26,11 +30,23 @@ class PolicyAgent(Agent):
         self._actors: dict[Any, Actor] = {}
         self._steps: dict[Any, Callable[[], Sequence[Tensor]]] = {}
         self._latest: Actor | None = None
+        critic = setup.recipe.critic or setup.recipe.network
+        self._valuing_spaces = self.spaces.for_acting(critic.settings.reads if critic else None)
+        self.acting_spaces = self.spaces if setup.spaces.before_transforms else setup.acting_spaces
 
     @cached_property
     def has_values(self) -> bool:  # type: ignore[override]
-        return "state_value" in self._example_actor().example
+        return "state_value" in self._example_actor.example
 
+    @property
+    def has_memory(self) -> bool:
+        return bool(self._example_actor.memory_keys)
+
+    @property
+    def valuing_spaces(self) -> Spaces:
+        return self._valuing_spaces
+
+    @cached_property
     def _example_actor(self) -> Actor:
         return Actor(self._part, example_inputs(self.spaces, 1), self._device, is_trained=True)
 
@@ -43,8 +59,52 @@ class PolicyAgent(Agent):
         _, (values, *_) = self._run("state_value", observations, first, True)
         return self._in_raw_rewards(values).numpy(force=True).copy()
 
+    def act_rows(self, observations: Arrays, deterministic: bool) -> Array:
+        with without_values():
+            return self._plainly(lambda data: data["action"], observations, None, not deterministic)
+
+    def probabilities_batch(self, observations: Arrays, first: Array) -> Array:
+        def read(data: TensorDictBase) -> Tensor:
+            if "probs" not in data and "logits" not in data:
+                Agent.probabilities_batch(self, observations, first)
+            return data["probs"] if "probs" in data else data["logits"].softmax(-1)
+
+        with without_values():
+            return self._plainly(read, observations, first)
+
+    def action_values_batch(self, observations: Arrays, first: Array) -> Array:
+        key = "state_action_value" if "action" in observations else "action_value"
+
+        def read(data: TensorDictBase) -> Tensor:
+            if key not in data:
+                Agent.action_values_batch(self, observations, first)
+            values = self._in_raw_rewards(data[key])
+            if "action" in observations:
+                return values
+            values, mask = values.view_as(data[key]), data.get("action_mask", None)
+            allowed = JointActions(self.spaces).to(self._device).mask(mask)
+            return values if allowed is None else values.where(allowed, -torch.inf)
+
+        return self._plainly(read, observations, first)
+
+    def _plainly(
+        self, read: Callable[[Any], Tensor], observations: Arrays, first: Array | None, explores: bool = False
+    ) -> Array:
+        """With no recording, which would take longer than a batch. Its layers' results fit in the caches."""
+        data = TensorDict({key: torch.from_numpy(it) for key, it in observations.items()}).auto_batch_size_(1)
+        data["is_init"] = (
+            torch.ones(len(data), 1, dtype=torch.bool) if first is None else torch.tensor(first)[:, None]
+        )
+        if (latest := self._latest) is not None and latest.batch_size == len(data):
+            data.update({key: latest.inputs[key] for key in latest.memory_keys})
+        chunks = data.split(IMAGES_AT_ONCE if self.spaces.has_images else ROWS_AT_ONCE)
+        results = [
+            read(run_policy(self._part, it.to(self._device), explores, is_trained=True)) for it in chunks
+        ]
+        return torch.cat(results).numpy(force=True)
+
     def as_function(self) -> tuple[Callable[[dict[str, Any]], dict[str, Any]], dict[str, Any]]:
-        actor = self._example_actor()
+        actor = self._example_actor
 
         def function(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
             data = TensorDict(inputs, next(iter(inputs.values())).shape[:1])
@@ -63,7 +123,7 @@ class PolicyAgent(Agent):
     def _run(
         self, key: str, observations: Arrays, first: Array, greedy: bool
     ) -> tuple[Actor, Sequence[Tensor]]:
-        form = len(first), *observations
+        form = tuple((name, array.shape) for name, array in observations.items())
         if form not in self._actors:
             self._actors[form] = Actor(self._part, observations, self._device, is_trained=True)
         actor, latest = self._actors[form], self._latest

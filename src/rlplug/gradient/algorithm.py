@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rlplug.contracts.agent import Agent
 from rlplug.contracts.buffer import ChecksResources, samples_sequences
 from rlplug.contracts.learner import Algorithm, Learner
+from rlplug.gradient.addons import make_addons
 from rlplug.gradient.agent import PolicyAgent
 from rlplug.gradient.learner import GradientLearner
 from rlplug.gradient.normalizer import RewardScale
@@ -87,7 +88,10 @@ class GradientAlgorithm(nn.Module, Algorithm):
         is_forbidden = next((it["traceable"] for it in own if "traceable" in it), None) is False
         compilers = None if is_forbidden else self.setup.recipe.compilers(mode)
         # The promise can hold only for a network that the algorithm's author knows.
-        packages = {it.entry.package for it in (self.setup.recipe.algorithm, self.setup.recipe.network) if it}
+        recipe = self.setup.recipe
+        tables = [it for it in (recipe.algorithm, recipe.network, recipe.critic) if it]
+        packages = {it.entry.package for table in tables for it in (table, *table.inner)}
+        packages |= {name for table in tables[1:] for name in table.settings.named_code()}
         is_quiet = says_so(type(self), "changes_only_tensors") and len(packages) == 1
         is_quiet &= self.settings.has_built_in_optimizer or not self.settings.named_code()
         return Options(compilers, self, not is_quiet, say)
@@ -114,6 +118,8 @@ class GradientAlgorithm(nn.Module, Algorithm):
         for objective in algorithm.objectives():
             if setup.environment is not None and not objective.settings.has_built_in_optimizer:
                 make_torch_optimizer(objective)
+        if setup.environment is not None:
+            make_addons(setup)
         # An agent takes too few steps to repay compiling.
         mode = "off" if setup.recipe.run.compile == "off" else "trace"
         options = algorithm.recording_options(mode, say=lambda line: None)  # the learner has said it

@@ -1,7 +1,7 @@
 """Collects a segment, lets the algorithm learn from it, and repeats."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlplug.contracts.buffer import CountsSteps, MayBeLeftOut
+from rlplug.contracts.buffer import CountsSteps, MayBeLeftOut, RelabelsGoals
 from rlplug.contracts.collector import Collector
 from rlplug.contracts.learner import Learner, Served
 from rlplug.contracts.model import Model
 from rlplug.contracts.report import Report
 from rlplug.gradient.actor import collector_task
+from rlplug.gradient.addons import Addons
 from rlplug.gradient.backlog import MOST_STEPS, Backlog
 from rlplug.gradient.learned_state import LearnedState
 from rlplug.gradient.model import UpdatedModel
@@ -56,9 +57,11 @@ class GradientLearner(Learner):
         self.algorithm = algorithm
         say = cache(notice) if setup.team.index == 0 else lambda line: None
         self._options = options = algorithm.recording_options(setup.recipe.run.compile, say)
-        self.flat = flat = FlatWeights(algorithm, algorithm.objectives, setup.team.device)
+        self._addons = addons = Addons(algorithm, options) if setup.recipe.algorithm.inner else None
+        objectives = (lambda: addons.join(algorithm.objectives())) if addons else algorithm.objectives
+        self.flat = flat = FlatWeights(algorithm, objectives, setup.team.device)
         self.updates = [
-            Update(algorithm.loss, objective, options, setup.team, algorithm.reward_scale, flat)
+            Update(algorithm.loss, objective, options, setup.team, algorithm.reward_scale, flat, addons)
             for objective in flat.objectives
         ]
         self.steps = 0
@@ -70,12 +73,14 @@ class GradientLearner(Learner):
         self._learned = LearnedState(algorithm, flat, self.updates)
         self._find_modules()
         self._may_have_changed = False
-        self._backlog = None if setup.spaces.has_images or setup.segment_size >= MOST_STEPS else Backlog()
+        is_large = setup.spaces.has_images or setup.spaces.sets or setup.segment_size >= MOST_STEPS
+        self._backlog = None if is_large else Backlog()
         self._report = Report()
         self._numbers: tuple[Any, list[tuple[Any, Any]]] = None, []
         groups = setup.recipe.env.settings.groups or 1
         with ExitStack() as opened:
             self.envs = [opened.enter_context(closing(setup.make_env(groups))) for _ in range(groups)]
+            self._own_envs = self.envs
             self._transforms = LearnerTransforms(setup, self.envs)
             self.envs = self._transforms.envs
             self._opened = opened.pop_all()
@@ -86,6 +91,8 @@ class GradientLearner(Learner):
         buffer = make_buffer(self.setup, has_sequences=self.algorithm.replays == "sequences")
         if isinstance(buffer, CountsSteps):
             buffer.begin_at(self.stored_since)
+        if isinstance(buffer, RelabelsGoals):
+            buffer.use_environment(self._own_envs[0])
         return buffer
 
     @cached_property
@@ -126,6 +133,8 @@ class GradientLearner(Learner):
             # As late as can be: what another worker writes between this and the push is lost.
             for mirror in self._learned.mirrors:
                 mirror.pull()
+            if self._addons:
+                self._addons.add_rewards(collected)
             due = self._due_for_statistics(collected)
             if due is not None and (rewards := self.algorithm.reward_scale) is not None:
                 rewards.observe(due, team)
@@ -177,8 +186,10 @@ class GradientLearner(Learner):
         self.flat.look()
         if self._layouts != self.flat.layouts:
             self._find_modules()
-            self.policy_part.start_anew()
-        self.policy_part.look()
+            for part in self._acting_parts:
+                part.start_anew()
+        for part in self._acting_parts:
+            part.look()
         self._may_have_changed = False
 
     def _find_modules(self) -> None:
@@ -213,6 +224,10 @@ class GradientLearner(Learner):
     def restart_episodes(self) -> None:
         self.collector.restart(self.setup.seed(f"episodes after {self.own_steps}"))
 
+    def change_environments(self, values: Mapping[str, Any]) -> None:
+        for env in self._own_envs:
+            env.change(values)
+
     def log(self, name: str, value: float) -> None:
         """Adds a value to a column of the metrics, where each row holds the mean since the last."""
         self._report.log(name, value)
@@ -222,7 +237,7 @@ class GradientLearner(Learner):
         own.episodes = [episode for env in self.envs for episode in env.take_episodes()]
         own.log("lr", float(self.updates[0].objective.lr.value))
         reports = [update.report() for update in self.updates]
-        combined = Report.combine([own, *reports])
+        combined = Report.combine([own, *reports, *([self._addons.report()] if self._addons else [])])
         combined.updates = reports[0].updates  # further objectives learn from the same minibatches
         return combined
 
@@ -294,7 +309,11 @@ class GradientLearner(Learner):
 
     @property
     def parts(self) -> list[Part]:
-        return [self.policy_part, *(update.part for update in self.updates)]
+        return [*self._acting_parts, *(update.part for update in self.updates)]
+
+    @property
+    def _acting_parts(self) -> list[Part]:
+        return [self.policy_part, *([self._addons.part] if self._addons and self._addons.part else [])]
 
     def close(self) -> None:
         self._opened.close()

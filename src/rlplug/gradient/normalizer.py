@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rlplug.contracts.learner import Team
 from rlplug.contracts.spaces import Array, Field
+from rlplug.kit.returns import discounted_sums
 
 SPIKE = 30
 REWARD_SPIKE = 1000  # wider, since a goal may well pay a hundred times what the way to it does
@@ -50,8 +51,16 @@ class Normalizer(nn.Module):
     scale: Tensor
     """One over the deviation. For a vector it begins at 0, since nothing is known yet of its units."""
 
-    def __init__(self, key: str, field: Field, to_floats: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self,
+        key: str,
+        field: Field,
+        to_floats: Callable[[Tensor], Tensor],
+        goals: tuple[slice, slice] | None = None,
+    ) -> None:
         super().__init__()
+        self._goals = goals
+        """The columns of an achieved goal, and of a desired one that replay may replace with it."""
         self.key, self.is_image, self._to_floats = key, field.is_image, to_floats
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean", torch.zeros(field.shape))
@@ -67,7 +76,9 @@ class Normalizer(nn.Module):
         if self.is_image:  # consecutive frames are nearly alike, so one for each environment is enough
             samples = self._to_floats(batch[self.key][:, -1].to(self.mean.device, non_blocking=True))
         else:
-            samples = self._without_spikes(batch[self.key].to(self.mean.device), count).flatten(0, 1)
+            samples = self._without_spikes(
+                self._vectors(batch[self.key].to(self.mean.device)), count
+            ).flatten(0, 1)
         mean = (samples - samples[0]).mean(0).add_(samples[0])  # exact for an element that never changes
         if team.average:
             team.average(mean)
@@ -81,6 +92,13 @@ class Normalizer(nn.Module):
         self.scale.copy_((self.variance + (1e-8 if self.is_image else TINY)).rsqrt_())
         # Last, so that no other worker builds on statistics that are not there yet.
         self.count += len(samples)
+
+    def _vectors(self, observations: Tensor) -> Tensor:
+        if self._goals is None:
+            return observations
+        relabelled = observations.clone()
+        relabelled[..., self._goals[1]] = observations[..., self._goals[0]]
+        return torch.cat([observations, relabelled])
 
     def _without_spikes(self, samples: Tensor, count: int) -> Tensor:
         """One faulty reading would otherwise stay in the variance, and flatten its element, for ever.
@@ -98,6 +116,20 @@ class Normalizer(nn.Module):
         # What has never changed must be able to begin.
         limit = SPIKE * reach.where(reach > 0, distances.where(distances > 0, LARGEST).amin((0, 1)))
         return samples.clamp(middle - limit, middle + limit)
+
+
+class SetNormalizer(Normalizer):
+    """All elements of a padded set share their statistics, and the padding stays 0."""
+
+    def forward(self, observation: Tensor) -> Tensor:
+        is_there = observation[..., :1]
+        return torch.cat([is_there, super().forward(observation[..., 1:]) * is_there], -1)
+
+    def _vectors(self, observations: Tensor) -> Tensor:
+        """As many on every rank, however many there are."""
+        elements, count = observations[observations[..., 0] > 0][:, 1:], 4 * observations.shape[:2].numel()
+        elements = elements if len(elements) else self.mean[None]
+        return elements[torch.arange(count) * len(elements) // count][None]
 
 
 class RewardScale(nn.Module):
@@ -125,10 +157,10 @@ class RewardScale(nn.Module):
         return (reward / self.scale).clamp(-REWARD_LIMIT, REWARD_LIMIT)
 
     def observe(self, batch: TensorDictBase, team: Team) -> None:
-        rewards, starts = (batch[key].numpy(force=True)[..., 0].T for key in (("next", "reward"), "is_init"))
+        rewards, starts = (batch[key].numpy(force=True)[..., 0] for key in (("next", "reward"), "is_init"))
         limit = REWARD_SPIKE * float(self.square) ** 0.5 if self.count else 0
         if abs(rewards).max() > limit:  # unless half the steps have such rewards, it is one faulty reading
-            usual = np.sort(abs(rewards).max(1))[len(rewards) // 2 - 1] if len(rewards) > 1 else 0
+            usual = np.sort(abs(rewards).max(0))[rewards.shape[1] // 2 - 1] if rewards.shape[1] > 1 else 0
             limit = min(max(limit, REWARD_SPIKE * float(usual)) or LARGEST, LARGEST)
             rewards = rewards.clip(-limit, limit)
         sums = _discounted_sums(rewards.astype(np.float64), ~starts * self.gamma, self.sums)
@@ -140,12 +172,9 @@ class RewardScale(nn.Module):
 
 
 def _discounted_sums(rewards: Array, discounts: Array, latest: Array) -> Array:
-    """Over [time, environments], in log(time) passes. It goes on from `latest`, and updates that."""
-    sums, reach = rewards.copy(), 1
-    sums[0] += discounts[0] * latest
-    while reach < len(sums):
-        sums[reach:] += discounts[reach:] * sums[:-reach]
-        discounts[reach:] *= discounts[:-reach]
-        reach *= 2
-    latest[:] = sums[-1]
+    """Over the past of [environments, time]. It goes on from `latest`, and updates that."""
+    rewards[:, 0] += discounts[:, 0] * latest
+    backwards = (torch.from_numpy(it[:, ::-1].copy()) for it in (rewards, discounts))
+    sums = discounted_sums(*backwards).numpy()
+    latest[:] = sums[:, 0]
     return sums

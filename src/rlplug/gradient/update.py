@@ -13,6 +13,7 @@ from rlplug.contracts.compiler import Function
 from rlplug.contracts.learner import OptimizerState, Team
 from rlplug.contracts.model import Model
 from rlplug.contracts.report import Report
+from rlplug.gradient.addons import Addons
 from rlplug.gradient.model import UpdatedModel
 from rlplug.gradient.objective import Objective
 from rlplug.gradient.optimizers import optimizer_step
@@ -58,12 +59,16 @@ class Update:
         team: Team,
         reward_scale: nn.Module | None = None,
         flat: FlatWeights | None = None,
+        addons: Addons | None = None,
     ) -> None:
+        self._addons = addons
         self.loss, self.objective, self.team, self.reward_scale = loss, objective, team, reward_scale
         self.flat = flat or FlatWeights(loss, lambda: [objective], team.device)
         self._index = self.flat.objectives.index(objective)
         options = mode if isinstance(mode, Options) else Options(installed().compilers(mode))
-        self.part = Part("loss", [objective.loss or loss, reward_scale], options)
+        self.part = Part(
+            "loss", [objective.loss or loss, reward_scale, *(addons.in_update if addons else ())], options
+        )
         self._stepping = Part("optimiser", [], Options(options.compilers, is_watched=False, say=options.say))
         self.push: Callable[[Tensor, float, float], None] | None = None
         """Takes the gradient, the learning rate and the loss, in place of the optimiser."""
@@ -229,7 +234,9 @@ class Update:
         return torch.stack([values[key] for key in self._losses(values)]).sum()
 
     def _losses(self, keys: Iterable[str]) -> Sequence[str]:
-        return self.objective.losses or [key for key in keys if key.startswith("loss")]
+        if self.objective.losses:
+            return [*self.objective.losses, *sorted(self._addons.loss_keys if self._addons else ())]
+        return [key for key in keys if key.startswith("loss")]
 
     def _bind(self, batch: TensorDictBase) -> tuple[_Graph, list[Tensor]]:
         for graph in self._graphs.values():
@@ -254,7 +261,9 @@ class Update:
             if self.reward_scale is not None and ("next", "reward") in keys:
                 batch["next", "reward"] = self.reward_scale(batch["next", "reward"])
             with torch.enable_grad():
-                results = {
+                batch = self._addons.transform(batch) if self._addons else batch
+                added = self._addons.losses(batch) if self._addons else {}
+                results = added | {
                     key: it
                     for key, it in (self.objective.loss or self.loss)(batch).items()
                     if isinstance(it, Tensor)

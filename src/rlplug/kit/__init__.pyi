@@ -6,6 +6,7 @@ from .compiled import scramble as scramble
 from .compiled import uniform as uniform
 from .distributions import Categorical as Categorical
 from .distributions import Gaussian as Gaussian
+from .distributions import Mixed as Mixed
 from .distributions import SquashedGaussian as SquashedGaussian
 from .exploration import EpsilonGreedy as EpsilonGreedy
 from .exploration import RandomHolds as RandomHolds

@@ -65,6 +65,31 @@ class Gaussian(Distribution):
         return (self.scale.log() + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
 
 
+class Mixed(Distribution):
+    """Independent choices and then normal numbers, in one vector of floats."""
+
+    def __init__(self, logits: Tensor, loc: Tensor, scale: Tensor) -> None:
+        self.choices, self.amounts = Categorical(logits, joint=True), Gaussian(loc, scale)
+        self._sizes = [logits.shape[-2], loc.shape[-1]]
+        super().__init__(loc.shape[:-1], torch.Size([sum(self._sizes)]), validate_args=False)
+
+    @property
+    def mode(self) -> Tensor:
+        return torch.cat([self.choices.mode.float(), self.amounts.mode], -1)
+
+    deterministic_sample = mode
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return torch.cat([self.choices.sample(sample_shape).float(), self.amounts.sample(sample_shape)], -1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        choices, amounts = value.split(self._sizes, -1)
+        return self.choices.log_prob(choices.long()) + self.amounts.log_prob(amounts)
+
+    def entropy(self) -> Tensor:
+        return self.choices.entropy() + self.amounts.entropy()
+
+
 class SquashedGaussian(Distribution):
     """The tanh of a `Gaussian` (Haarnoja et al., 2018). It scores only its own samples, as it draws them."""
 

@@ -11,6 +11,21 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 _is_trained = ContextVar("is_trained_agent", default=False)
+_wants_values = ContextVar("wants_values", default=True)
+
+
+def wants_values() -> bool:
+    return _wants_values.get()
+
+
+@contextmanager
+def without_values() -> Iterator[None]:
+    """A critic's network need not run, since no one will read what it gives."""
+    token = _wants_values.set(False)
+    try:
+        yield
+    finally:
+        _wants_values.reset(token)
 
 
 def is_trained_agent() -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pluggy
 
 from rlplug.plugins.records import (
+    AddonPlugin,
     AdvisorPlugin,
     AlgorithmPlugin,
     BufferPlugin,
@@ -13,6 +14,7 @@ from rlplug.plugins.records import (
     CommandPlugin,
     CompilerPlugin,
     EnvironmentPlugin,
+    MemoryPlugin,
     NetworkPlugin,
     RunnerPlugin,
 )
@@ -34,6 +36,12 @@ class Hooks:
 
     @_hookspec
     def rlplug_networks(self) -> Iterable[NetworkPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_memories(self) -> Iterable[MemoryPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_addons(self) -> Iterable[AddonPlugin] | None: ...
 
     @_hookspec
     def rlplug_collectors(self) -> Iterable[CollectorPlugin] | None: ...

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from rlplug.contracts.settings import ActionKind, Settings
+from rlplug.contracts.settings import ActionKind, MemorySettings, Settings
 
 if TYPE_CHECKING:
     from rlplug.contracts.spaces import Spaces
@@ -71,6 +71,21 @@ class NetworkPlugin(Plugin):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MemoryPlugin(Plugin):
+    """Implemented by a `Memory`."""
+
+    kind = "memory"
+    settings: type[Settings] = MemorySettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddonPlugin(Plugin):
+    """Implemented by an `Addon`."""
+
+    kind = "addon"
+
+
+@dataclass(frozen=True, kw_only=True)
 class BufferPlugin(Plugin):
     """Implemented by a TorchRL `ReplayBuffer` whose constructor takes the settings and a `Setup`."""
 
@@ -121,6 +136,8 @@ RECORDS: tuple[type[Plugin], ...] = (
     AlgorithmPlugin,
     EnvironmentPlugin,
     NetworkPlugin,
+    MemoryPlugin,
+    AddonPlugin,
     CollectorPlugin,
     BufferPlugin,
     RunnerPlugin,

@@ -89,7 +89,7 @@ class Registry:
         manager.check_pending()
         found = []
         for record in RECORDS:
-            hook = f"rlplug_{record.kind}s"
+            hook = f"rlplug_{record.kind}s".replace("ys", "ies")
             for plugins in getattr(manager.hook, hook)():
                 for plugin in plugins:
                     if not isinstance(plugin, record):

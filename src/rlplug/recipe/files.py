@@ -143,9 +143,13 @@ class Draft:
             for key, value in table.items():
                 if value is None or (isinstance(value, str) and value.lower() == "none"):
                     del self.tables[name][key]
-        # A return that solves one task says nothing about another.
-        is_new_task = task and str(task).casefold() != str(self.tables["env"].get("id")).casefold()
-        if is_new_task and self.origins.get("run.target_return", origin) not in (origin, layer):
+        # A return that solves one task says nothing about another, or about another metric.
+        is_new_task = bool(task) and str(task).casefold() != str(self.tables["env"].get("id")).casefold()
+        has_new_metric = self.origins.get("evaluation.metric") == origin
+        if (is_new_task or has_new_metric) and self.origins.get("run.target_return", origin) not in (
+            origin,
+            layer,
+        ):
             self.tables["run"].pop("target_return", None)
             del self.origins["run.target_return"]
 

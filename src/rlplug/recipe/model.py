@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from rlplug.contracts.report import FIRST_COLUMNS
 from rlplug.plugins.registry import Entry, Registry
-from rlplug.recipe.tables import EvaluationSettings, RunSettings, TrainerSettings
+from rlplug.recipe.tables import CurriculumSettings, EvaluationSettings, RunSettings, TrainerSettings
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Choice:
 
     entry: Entry
     settings: Any
+    inner: tuple["Choice", ...] = ()
+    """The plugins that the table names in turn: an algorithm's add-ons, or a network's memory."""
 
     @property
     def name(self) -> str:
@@ -34,12 +36,14 @@ class Recipe:
     algorithm: Choice
     env: Choice
     network: Choice | None
+    critic: Choice | None
     collector: Choice | None
     buffer: Choice | None
     runner: Choice
     evaluation: EvaluationSettings
     trainer: TrainerSettings
     run: RunSettings
+    curriculum: CurriculumSettings | None = None
     compiler_entries: tuple[Entry, ...] = ()
 
     @property
@@ -60,11 +64,17 @@ class Recipe:
         """Of learners that are elsewhere, one is taken to need no more than this machine has."""
         return 1 if self.remote_cores else max(self.learners // self.trainer.num_nodes, 1)
 
+    @property
+    def target(self) -> float | None:
+        """The evaluation's score that ends the run."""
+        return self.run.target_return if self.evaluation.target is None else self.evaluation.target
+
     def compilers(self, mode: str) -> list[Any] | None:
         return Registry(list(self.compiler_entries)).compilers(mode)
 
     def choices(self) -> list[Choice]:
-        return [table for table in vars(self).values() if isinstance(table, Choice)]
+        tables = [table for table in vars(self).values() if isinstance(table, Choice)]
+        return [*tables, *(it for table in tables for it in table.inner)]
 
     def named_code(self, has_env_function: bool = False) -> list[str]:
         """What running it would import, beyond installed plugins."""
@@ -95,7 +105,9 @@ class Recipe:
             if listed is None:
                 listed = ["info_*", "eval_*"] if choice is self.env else ["*"]
             names += listed(choice.settings) if callable(listed) else listed
-        return names + ["*"] * bool(self.trainer.callbacks)
+        for addon in self.algorithm.inner:
+            names += [f"{addon.name}_*", f"loss_{addon.name}*"]
+        return names + ["curriculum_stage"] * bool(self.curriculum) + ["*"] * bool(self.trainer.callbacks)
 
     def describe(self) -> str:
         network = [f"{self.network.name} network"] if self.network else []

@@ -10,6 +10,7 @@ KINDS = {
     "algorithm": "algorithm",
     "env": "environment",
     "network": "network",
+    "critic": "network",
     "collector": "collector",
     "buffer": "buffer",
     "runner": "runner",

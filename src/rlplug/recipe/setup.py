@@ -36,8 +36,17 @@ class Setup:
 
     @property
     def memory_size(self) -> int:
-        """The cells of the network's LSTM, or 0."""
-        return self.recipe.network.settings.lstm if self.recipe.network else 0
+        """The size of the largest memory in its networks, or 0."""
+        networks = filter(None, (self.recipe.network, self.recipe.critic))
+        return max((memory.settings.size for it in networks for memory in it.inner), default=0)
+
+    @property
+    def acting_spaces(self) -> Spaces:
+        """What a trained agent needs of the environment's own spaces."""
+        network, spaces = self.recipe.network, self.spaces
+        if self.recipe.collector is None or spaces.before_transforms or network is None:
+            return spaces.raw
+        return spaces.for_acting(network.settings.reads)
 
     @property
     def cores(self) -> int:

@@ -2,12 +2,21 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rlplug.contracts.settings import Named, Settings
 from rlplug.system.named import as_table
 
 CompileMode = Literal["off", "trace", "native"]
+
+
+def _as_metric(name: str) -> str | None:
+    """It may be typed as a column of metrics.csv, or as the bare key of `info`."""
+    name = name.removeprefix("eval_")
+    return None if name.lower() in ("return", "episode_return") else f"info_{name.removeprefix('info_')}"
+
+
+Metric = Annotated[str, AfterValidator(_as_metric)]
 
 
 class RunSettings(Settings):
@@ -42,12 +51,6 @@ class RunSettings(Settings):
     def may_change(self, key: str) -> bool:
         return key not in ("seed", "horizon", "init_from", "defaults")
 
-    @model_validator(mode="after")
-    def _has_a_limit(self) -> Self:
-        if self.steps is None and self.minutes is None and self.target_return is None:
-            raise ValueError("needs a limit. Set run.steps, run.minutes or run.target_return")
-        return self
-
 
 class EvaluationSettings(Settings):
     """How the agent is scored, during training and after it."""
@@ -65,6 +68,59 @@ class EvaluationSettings(Settings):
     """Play the final episodes with random actions too, for comparison."""
     env: dict[str, Any] = Field(default_factory=dict)
     """Keys of `[env]` that differ in evaluation."""
+    metric: Metric | None = None
+    """What chooses the best checkpoint: "info_KEY" for the mean of `info[KEY]` at the end of an episode.
+    Default: the return."""
+    direction: Literal["max", "min"] | None = None
+    """With "min", a lower `metric` is better. Default: "max"."""
+    target: float | None = None
+    """Stop once an evaluation's `metric` reaches this."""
+
+    def may_change(self, key: str) -> bool:
+        return key not in ("metric", "direction")
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.direction == "min" else 1
+
+
+class Stage(Settings):
+    set: dict[str, Any]
+    until_step: PositiveInt | None = None
+    until_score: float | None = None
+
+
+class CurriculumSettings(Settings):
+    """Changes the training environments in stages. Evaluation stays on the task that `[env]` describes."""
+
+    stages: Annotated[list[Stage], Field(min_length=1, max_length=1000)]
+    """Tables, each with the values to `set` in the environment. All but the last end at the run's
+    `until_step` or at an `until_score`, whichever comes first."""
+    metric: Metric | None = None
+    """The score: "info_KEY" for `info[KEY]` at the end of an episode. Default: the return."""
+    direction: Literal["max", "min"] = "max"
+    """With "min", a stage ends once the score is at or below `until_score`."""
+    episodes: PositiveInt = 20
+    """A score is the mean of at least this many training episodes."""
+
+    def values(self, stage: int) -> dict[str, Any]:
+        """What a stage leaves out stays as the stages before it have set it."""
+        return {key: value for it in self.stages[: stage + 1] for key, value in it.set.items()}
+
+    def may_change(self, key: str) -> bool:
+        return key == "episodes"
+
+    @model_validator(mode="after")
+    def _each_stage_ends(self) -> Self:
+        for number, stage in enumerate(self.stages, 1):
+            has_end = stage.until_step is not None or stage.until_score is not None
+            if has_end and number == len(self.stages):
+                raise ValueError(
+                    "the last stage lasts until the run ends, and takes no until_step or until_score"
+                )
+            if not has_end and number < len(self.stages):
+                raise ValueError(f"stage {number} needs an until_step or an until_score")
+        return self
 
 
 class TrainerSettings(Settings):
@@ -114,4 +170,5 @@ HOST_TABLES: dict[str, type[Settings]] = {
     "evaluation": EvaluationSettings,
     "trainer": TrainerSettings,
     "run": RunSettings,
+    "curriculum": CurriculumSettings,
 }

@@ -1,19 +1,18 @@
 """Checks each table of a draft against the settings of the plugin that it names."""
 
 import os
-import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from inspect import get_annotations
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
-
-from rlplug.contracts.settings import GradientSettings, Settings, Task
+from rlplug.contracts.settings import GradientSettings, Task
 from rlplug.plugins.registry import Entry, PluginSource, installed
+from rlplug.recipe.checking import blame, inner_choice, table_settings
 from rlplug.recipe.files import Draft, locate, merged
 from rlplug.recipe.model import TABLE_NAMES, Choice, Recipe
+from rlplug.recipe.networks import choose_network, spaces_read
+from rlplug.recipe.suited import suited_tables, without
 from rlplug.recipe.tables import HOST_TABLES
 from rlplug.system.errors import UserError, suggest
 from rlplug.system.launchers import (
@@ -56,27 +55,6 @@ def read_draft(
     return draft
 
 
-@contextmanager
-def blame(draft: Draft, default_key: str | None = None) -> Iterator[None]:
-    """`blame_key`, which also treats a missing package as bad input."""
-    try:
-        with blame_key(draft, default_key):
-            yield
-    except ModuleNotFoundError as error:
-        raise UserError(f"{draft.source}: needs a package that is not installed: {error}") from error
-
-
-@contextmanager
-def blame_key(draft: Draft, default_key: str | None = None) -> Iterator[None]:
-    """Puts the file and the key in front of a `UserError`."""
-    try:
-        yield
-    except UserError as error:
-        if (key := error.key or default_key) is None:
-            raise
-        raise UserError(f"{draft.origin(key)}: {key}: {error}") from error
-
-
 def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
     """The recipe. An unnamed network is chosen from `spaces`; without them its keys are only checked."""
     commands = draft.registry.command_tables()
@@ -94,74 +72,101 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
     if issubclass(needs.settings, GradientSettings):
         uses = merged({"collector": {"name": "vector"}}, uses)
     defaults = merged(offers.defaults, uses)
+    _refuse_unused_tables(draft, needs, uses)
+    entries = {"algorithm": algorithm, "env": env}
+    for table in ("collector", "buffer", "runner"):
+        if table in uses or table == "runner":
+            entries[table] = _named(draft, table, defaults)
     if spaces is not None:
-        run = _settings(draft, "run", HOST_TABLES["run"], draft.tables.get("run", {}), defaults)
-        task = Task(spaces, run.horizon or run.steps, draft.dotted_keys)
-        suited = _suited(needs, task) if run.defaults == "suited" else {}
-        defaults = merged(merged(uses, suited), merged(offers.defaults, _without(uses, suited)))
+        run = table_settings(draft, "run", HOST_TABLES["run"], draft.tables.get("run", {}), defaults)
+        read = spaces_read(draft, spaces, "network", "critic")
+        task, suited = Task(read, run.horizon or run.steps, {}), dict[str, Any]()
+        for entry in filter(None, (entries.get("buffer"), algorithm)) if run.defaults == "suited" else ():
+            # The buffer's come first, and the algorithm takes them as given.
+            given = {
+                f"{table}.{key}": it
+                for table, keys in merged(suited, draft.tables).items()
+                for key, it in keys.items()
+            }
+            suited = merged(suited_tables(entry.plugin, task._replace(given=given)), suited)
+        defaults = merged(merged(uses, suited), merged(offers.defaults, without(uses, suited)))
 
-    def choice(table: str, entry: Entry) -> Choice:
-        given = {key: value for key, value in draft.tables.get(table, {}).items() if key != "name"}
-        return Choice(entry, _settings(draft, table, entry.plugin.settings, given, defaults))
-
-    tables: dict[str, Any] = {"algorithm": choice("algorithm", algorithm), "env": choice("env", env)}
-    for table in ("network", "collector", "buffer", "runner"):
-        tables[table] = None
-        if table not in uses and table != "runner":
-            if draft.tables.get(table):
-                raise UserError(f"{draft.origin(table)}: [{table}]: {needs.name} uses no {table}")
-        elif table != "network" or "name" in merged(defaults, draft.tables)[table]:
-            tables[table] = choice(table, _named(draft, table, defaults))
-        elif spaces is not None:
-            with blame(draft, "network.name"):
-                entry = draft.registry.best(
-                    table, lambda it: it.suits(spaces) if it.suits else 0, str(spaces)
-                )
-            tables[table] = choice(table, entry)
-        else:
-            _check_network_keys(draft)
+    tables: dict[str, Any] = dict.fromkeys(TABLE_NAMES)
+    for table, entry in entries.items():
+        own = {key: value for key, value in draft.tables.get(table, {}).items() if key != "name"}
+        tables[table] = Choice(entry, table_settings(draft, table, entry.plugin.settings, own, defaults))
+    tables["algorithm"] = _with_addons(draft, tables["algorithm"])
+    if "network" in uses:
+        tables["network"] = choose_network(draft, "network", defaults, spaces)
+    if draft.tables.get("critic"):
+        tables["critic"] = choose_network(draft, "critic", defaults, spaces, tables["network"])
     for table, model in HOST_TABLES.items():
-        tables[table] = _settings(draft, table, model, draft.tables.get(table, {}), defaults)
-    recipe = Recipe(**tables, compiler_entries=tuple(draft.registry.of_kind("compiler")))
+        if table != "curriculum" or draft.tables.get(table):
+            tables[table] = table_settings(draft, table, model, draft.tables.get(table, {}), defaults)
+    recipe = _with_logged_info(Recipe(**tables, compiler_entries=tuple(draft.registry.of_kind("compiler"))))
     evaluation_env_settings(recipe, draft)
     try:
         recipe.to_toml().encode()
     except (TypeError, ValueError) as error:  # Python callers can pass any object
         raise UserError(f"{draft.source}: every value must be one that TOML can hold: {error}") from None
-    if recipe.evaluation.period == 0 and recipe.run.target_return is not None:
-        with blame(draft, "evaluation.period"):
-            raise UserError("is 0, so no evaluation would ever see run.target_return reached")
+    with blame(draft):
+        _check_limits(recipe)
     return recipe
 
 
-def _suited(plugin: Any, task: Task) -> dict[str, dict[str, Any]]:
-    """What a variant has chosen for itself, as a field that it declares again or in its record, stands."""
-    *heirs, author = _up_to_suited_defaults(plugin.settings)
-    chosen = {f"algorithm.{key}" for heir in heirs for key in get_annotations(heir)}
-    if str(plugin.implementation).partition(".")[0] != author.__module__.partition(".")[0]:
-        chosen |= {f"{table}.{key}" for table, keys in plugin.defaults.items() for key in keys}
-    tables: dict[str, dict[str, Any]] = {}
-    for key, value in plugin.settings.suited_defaults(task._replace(given={*task.given, *chosen})).items():
-        table, _, name = key.partition(".")
-        if key not in chosen:
-            tables.setdefault(table, {})[name] = value
-    return tables
+def _refuse_unused_tables(draft: Draft, algorithm: Any, uses: Mapping[str, Any]) -> None:
+    for table in ("network", "collector", "buffer"):
+        if draft.tables.get(table) and table not in uses:
+            raise UserError(f"{draft.origin(table)}: [{table}]: {algorithm.name} uses no {table}")
+    if draft.tables.get("critic") and not algorithm.settings.has_critic:
+        raise UserError(
+            f"{draft.origin('critic')}: [critic]: {algorithm.name} has no critic apart from what it acts with"
+        )
 
 
-def _up_to_suited_defaults(model: type[Settings]) -> list[type]:
-    count = next(index for index, it in enumerate(model.__mro__, 1) if "suited_defaults" in vars(it))
-    return list(model.__mro__[:count])
+def _with_addons(draft: Draft, algorithm: Choice) -> Choice:
+    named = algorithm.settings.addons if isinstance(algorithm.settings, GradientSettings) else []
+    if not named:
+        return algorithm
+    addons, spelt = zip(*(inner_choice(draft, "algorithm.addons", "addon", it) for it in named), strict=True)
+    if len({it.name for it in addons}) < len(addons):
+        with blame(draft, "algorithm.addons"):
+            raise UserError("names an add-on twice")
+    return Choice(algorithm.entry, algorithm.settings.model_copy(update={"addons": list(spelt)}), addons)
 
 
-def _without(tables: Mapping[str, Any], taken: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        table: {key: it for key, it in keys.items() if key not in taken.get(table, ())}
-        for table, keys in tables.items()
-    }
+def _with_logged_info(recipe: Recipe) -> Recipe:
+    """A number that the run goes by need not be listed in `env.log_info` too."""
+    settings, metrics = (
+        recipe.env.settings,
+        (it.metric for it in (recipe.evaluation, recipe.curriculum) if it),
+    )
+    keys = [it.removeprefix("info_") for it in metrics if it]
+    if not keys or "log_info" not in type(settings).model_fields:
+        return recipe
+    settings = settings.model_copy(update={"log_info": list(dict.fromkeys([*settings.log_info, *keys]))})
+    return replace(recipe, env=replace(recipe.env, settings=settings))
+
+
+def _check_limits(recipe: Recipe) -> None:
+    run, evaluation = recipe.run, recipe.evaluation
+    if run.steps is None and run.minutes is None and recipe.target is None:
+        raise UserError("needs a limit. Set run.steps, run.minutes or run.target_return", "run")
+    if evaluation.period == 0 and recipe.target is not None:
+        raise UserError("is 0, so no evaluation would ever see the target reached", "evaluation.period")
+    if run.target_return is not None and (
+        evaluation.metric or evaluation.direction or evaluation.target is not None
+    ):
+        raise UserError(
+            "is for a run that goes by its return. Set it to none, and use evaluation.target",
+            "run.target_return",
+        )
+    if recipe.curriculum and recipe.env.settings.single_instance:
+        raise UserError("would change the one instance, which evaluation needs as it is", "curriculum.stages")
 
 
 def command_settings(draft: Draft, name: str) -> Any:
-    return _settings(draft, name, draft.registry.command_tables()[name], draft.tables.get(name, {}), {})
+    return table_settings(draft, name, draft.registry.command_tables()[name], draft.tables.get(name, {}), {})
 
 
 def check_processes(recipe: Recipe, draft: Draft) -> None:
@@ -203,7 +208,7 @@ def evaluation_env_settings(recipe: Recipe, draft: Draft) -> Any:
     copies = 1 if recipe.env.settings.single_instance else EVALUATION_ENVS
     changes = {key.lower(): value for key, value in recipe.evaluation.env.items()}
     given = merged(recipe.env.settings.model_dump() | {"num_envs": copies}, changes)
-    settings = _settings(draft, "evaluation.env", recipe.env.entry.plugin.settings, given, {})
+    settings = table_settings(draft, "evaluation.env", recipe.env.entry.plugin.settings, given, {})
     if "transforms" in changes and settings.transforms != recipe.env.settings.transforms:
         with blame(draft, "evaluation.env.transforms"):
             raise UserError("are part of the agent, and cannot differ from those that it was trained with")
@@ -236,43 +241,6 @@ def _environment(draft: Draft) -> Entry:
         if not isinstance(env_id := table.get("id"), str):
             raise UserError("should be the id of an environment, in quotes, under [env]")
         return draft.registry.best("environment", lambda plugin: plugin.suits(env_id), repr(env_id))
-
-
-def _check_network_keys(draft: Draft) -> None:
-    """Finds a misspelt key before the environment, which decides the network, is built."""
-    known = {key for entry in draft.registry.of_kind("network") for key in entry.plugin.settings.model_fields}
-    for key in draft.tables.get("network", {}).keys() - known:
-        with blame(draft, f"network.{key}"):
-            raise UserError(f"unknown key. {suggest(key, known)}")
-
-
-def _settings(
-    draft: Draft, table: str, model: type[Settings], given: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> Any:
-    # A default may be meant for another plugin than the one that the recipe chose.
-    usable = {key: value for key, value in defaults.get(table, {}).items() if key in model.model_fields}
-    try:
-        return model.model_validate(merged(usable, given))
-    except ValidationError as error:
-        problems: dict[str, str] = {}
-        for problem in error.errors():
-            key = ".".join([table, *map(str, problem["loc"][:1])])
-            problems.setdefault(key, f"{draft.origin(key)}: {key}: {_explain(problem, model)}")
-        raise UserError("\n".join(problems.values())) from None
-
-
-def _explain(problem: Any, model: type[Settings]) -> str:
-    match problem["type"]:
-        case "extra_forbidden":
-            return f"unknown key. {suggest(str(problem['loc'][-1]), model.model_fields, listed=40)}"
-        case "missing":
-            return "missing"
-        case "value_error":
-            return str(problem["ctx"]["error"])
-    expected = problem["msg"].removeprefix("Input ").partition(", unable to parse")[0]
-    if problem["type"] == "too_long":
-        return f"can have at most {problem['ctx']['max_length']} entries"
-    return f"{expected}, not {reprlib.repr(problem['input'])}"
 
 
 def adopt_layout(draft: Draft) -> None:

@@ -40,6 +40,16 @@ class RunRecord:
         """By a limit of its own, with a final evaluation."""
         return self.summary.get("status") in ("finished", "unconverged")
 
+    @property
+    def score_column(self) -> str:
+        """The column of the metrics by which the best agent is chosen."""
+        return f"eval_{self.recipe.get('evaluation', {}).get('metric', 'return')}"
+
+    @property
+    def score(self) -> Any:
+        """That number in the final evaluation, or None before it."""
+        return self.summary.get(self.score_column.replace("eval_return", "eval_return_mean"))
+
     @cached_property
     def metrics(self) -> list[dict[str, float]]:
         """The rows of metrics.csv, without their empty cells, and without one that is being written."""

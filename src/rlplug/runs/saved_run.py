@@ -10,20 +10,21 @@ from rlplug.contracts.agent import Agent
 from rlplug.contracts.environment import EnvironmentSource
 from rlplug.contracts.learner import Team
 from rlplug.contracts.spaces import Spaces
+from rlplug.recipe.checking import blame
 from rlplug.recipe.devices import obstacle, playing_device
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Recipe
 from rlplug.recipe.setup import Setup
 from rlplug.recipe.sizes import WeightBudget
-from rlplug.recipe.validation import blame, make_source, validate
+from rlplug.recipe.validation import make_source, validate
 from rlplug.runs.checkpoints import find_checkpoint, read_checkpoint
 from rlplug.runs.trust import is_own, refuse, signature
 from rlplug.system.errors import UserError
 from rlplug.system.randomness import private_randomness
 
 ONLY_FOR_TRAINING = re.compile(
-    r"(collector|buffer|runner)\..*|run\.(steps|minutes|target_return|init_from)"
-    r"|evaluation\.period|algorithm\.(lr|optimizer)"
+    r"(collector|buffer|runner|curriculum)\..*|run\.(steps|minutes|target_return|init_from)"
+    r"|evaluation\.(period|target)|algorithm\.(lr|optimizer|addons)"
 )
 
 
@@ -56,7 +57,7 @@ class SavedRun:
                 refuse(folder, files)
             self.draft.registry = asked.registry.including(files)
         for table, stored in contents["recipe"].items():
-            kind = "environment" if table == "env" else table
+            kind = {"env": "environment", "critic": "network"}.get(table, table)
             for entry in self.draft.registry.of_kind(kind):
                 if entry.plugin.name == stored.get("name"):
                     self.draft.merge(
@@ -88,7 +89,7 @@ class SavedRun:
         if device not in ("cpu", "auto") and (problem := obstacle(device, self.spaces)):
             raise UserError(f'device: {problem}. Use "cpu" or "auto".')
         team = Team(device=playing_device(recipe, self.spaces) if device == "auto" else device)
-        own = (choice for choice in (recipe.algorithm, recipe.network) if choice)
+        own = (choice for choice in (recipe.algorithm, recipe.network, recipe.critic) if choice)
         self._require_trust(name for choice in own for name in choice.settings.named_code())
         self._require_trust(recipe.env.settings.named_transforms())
         with blame(self.draft), private_randomness():

@@ -28,6 +28,8 @@ def inherit_settings(draft: Draft, recipe: Recipe, start: dict[str, Any]) -> Non
         name = source["network"]["name"]
         is_same_kind = str(draft.tables.get("network", {}).get("name", name)).lower() == name
         keys["network"] = tuple(source["network"]) if is_same_kind else ("normalize",)
+        if is_same_kind and recipe.algorithm.settings.has_critic and "critic" in source:
+            keys["critic"] = tuple(source["critic"])
     for table, names in keys.items():
         for key in names:
             is_chosen = key in draft.tables.get(table, {})

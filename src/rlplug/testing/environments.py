@@ -9,11 +9,12 @@ import cloudpickle
 import numpy as np
 
 from rlplug.contracts.environment import VectorEnv
-from rlplug.contracts.spaces import Array, Arrays
+from rlplug.contracts.spaces import Arrays
 from rlplug.contracts.step import Step
 from rlplug.plugins.records import Plugin
 from rlplug.plugins.registry import PluginSource
-from rlplug.recipe.validation import blame, make_source, validate
+from rlplug.recipe.checking import blame
+from rlplug.recipe.validation import make_source, validate
 from rlplug.system.randomness import seed_globally
 from rlplug.testing.trial import Overrides, Trial, undisturbed
 
@@ -53,7 +54,7 @@ def _play(trial: Trial, env: VectorEnv) -> list[Arrays]:
     _check_arrays(trial, env, seen[0], (env.num_envs,))
     lengths = np.zeros(env.num_envs, int)
     for _ in range(STEPS):
-        step = env.step_arrays(_random_actions(env, seen[-1], generator))
+        step = env.step_arrays(env.spaces.actions.draw(env.num_envs, seen[-1].get("action_mask"), generator))
         _check_step(trial, env, step)
         seen.append(deepcopy(step.observation | {"reward": step.reward, "terminated": step.terminated}))
         lengths += 1
@@ -65,16 +66,6 @@ def _play(trial: Trial, env: VectorEnv) -> list[Arrays]:
         )
         lengths[ended] = 0
     return seen
-
-
-def _random_actions(env: VectorEnv, arrays: Arrays, generator: np.random.Generator) -> Array:
-    spaces = env.spaces
-    shape = (env.num_envs, *spaces.action.shape)
-    if spaces.masked:
-        return (arrays["action_mask"] * (1 + generator.random(arrays["action_mask"].shape))).argmax(-1)
-    if spaces.action_kind == "continuous":
-        return generator.uniform(-1, 1, shape).astype(np.float32)
-    return generator.integers(spaces.action_counts, size=shape)
 
 
 def _check_step(trial: Trial, env: VectorEnv, step: Step) -> None:

@@ -1,7 +1,8 @@
 """Policies to put beside an agent: random actions, and a user's rule."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from gymnasium import spaces as gym
 
 from rlplug.contracts.agent import Agent
-from rlplug.contracts.conversions import encode_actions, split_parts
+from rlplug.contracts.conversions import split_parts
+from rlplug.contracts.environment import VectorEnv
+from rlplug.contracts.space_parts import HashedText, PaddedSet, nest
 from rlplug.contracts.spaces import Array, Arrays, Spaces
 from rlplug.system.errors import UserError
 from rlplug.system.processes import import_named
@@ -34,12 +37,7 @@ class RandomPolicy(Baseline):
     """Uniform over the allowed actions, or over the range that counts as -1 to 1."""
 
     def act_batch(self, observations: Arrays, first: Array, deterministic: bool) -> Array:
-        spaces, shape = self.spaces, (len(first), *self.spaces.action.shape)
-        if spaces.action_kind == "continuous":
-            return np.random.uniform(-1, 1, shape).astype(np.float32)
-        if (mask := observations.get("action_mask")) is not None:
-            return np.where(mask, np.random.random(mask.shape), -1).argmax(-1)
-        return np.random.randint(spaces.action_counts, size=shape)
+        return self.spaces.actions.draw(len(first), observations.get("action_mask"))
 
 
 class Rule(Baseline):
@@ -53,37 +51,35 @@ class Rule(Baseline):
         except (ImportError, AttributeError, TypeError, ValueError) as error:
             raise UserError(f'rule: {rule} should be a function, as "my_module:my_rule": {error}') from error
 
+    def watch(self, env: VectorEnv) -> None:
+        self._env = env
+
     def act_batch(self, observations: Arrays, first: Array, deterministic: bool) -> Array:
-        spaces, masks = self.spaces, observations.get("action_mask")
-        tensors = split_parts(spaces, {key: torch.tensor(it) for key, it in observations.items()})
-        actions = []
-        for row in range(len(first)):
-            parts = {path: it[row].numpy() for path, it in tensors.items()}
+        masks, actions = observations.get("action_mask"), []
+        for row, observation in enumerate(raw_observations(self._env, observations)):
             mask = None if masks is None else masks[row]
-            observation = _nested(spaces.observation_space, (), parts, mask)
             action = self._function(observation, **{"mask": mask} if self._takes_mask else {})
-            actions.append(self._checked(action))
-        return encode_actions(spaces, torch.tensor(np.array(actions))).numpy()
-
-    def _checked(self, action: Any) -> Array:
-        """Numbers beyond their bounds are clipped later, as an agent's are."""
-        space: Any = self.spaces.action_space
-        try:
-            numbers = np.asarray(action, np.float64).reshape(space.shape)
-            is_choice = isinstance(space, gym.Box) or (
-                (numbers % 1 == 0).all() and numbers.astype(space.dtype) in space
-            )
-            if np.isfinite(numbers).all() and is_choice:
-                return numbers
-        except (TypeError, ValueError):
-            pass
-        raise UserError(f"rule: it has returned {action!r}, which is no action in {space}")
+            try:
+                actions.append(self.spaces.actions.encode([action]))
+            except (TypeError, ValueError, LookupError):
+                space = self.spaces.action_space
+                raise UserError(f"rule: it has returned {action!r}, which is no action in {space}") from None
+        return np.concatenate(actions)
 
 
-def _nested(space: Any, path: tuple[Any, ...], parts: dict[Any, Array], mask: Any) -> Any:
-    if isinstance(space, gym.Dict):
-        return {key: _nested(it, (*path, key), parts, mask) for key, it in space.items()}
-    if isinstance(space, gym.Tuple):
-        return tuple(_nested(it, (*path, index), parts, mask) for index, it in enumerate(space))
-    part = parts.get(path, mask)  # a mask among the observations is no part of them
-    return int(part) if isinstance(space, gym.Discrete) else part.astype(space.dtype)
+def raw_observations(env: VectorEnv, arrays: Arrays) -> Sequence[Any]:
+    """What to act on next. Where the environment does not keep that, it is worked out from the arrays."""
+    if (kept := env.raw_observations()) is not None:
+        return deepcopy(kept)  # a rule may write to its argument
+    spaces = env.spaces
+    if any(isinstance(leaf, HashedText | PaddedSet) for _, leaf in spaces.leaves):
+        raise UserError("hands over text and sets only as numbers. Set it to false.", "env.subprocess")
+    tensors = split_parts(spaces, {key: torch.tensor(it) for key, it in arrays.items()})
+    columns = {
+        path: tensors[path].tolist()
+        if isinstance(leaf, gym.Discrete)
+        else tensors[path].numpy().astype(leaf.dtype)
+        for path, leaf in spaces.leaves
+    }
+    rows = [{path: it[row] for path, it in columns.items()} for row in range(env.num_envs)]
+    return [nest(spaces.observation_space, it) for it in rows]

@@ -12,8 +12,9 @@ import numpy as np
 from rlplug.contracts.agent import Agent
 from rlplug.contracts.environment import EnvironmentSource, VectorEnv, make_bound
 from rlplug.contracts.report import Episode, info_means
+from rlplug.recipe.checking import blame
 from rlplug.recipe.setup import Setup
-from rlplug.recipe.validation import blame, evaluation_env_settings
+from rlplug.recipe.validation import evaluation_env_settings
 from rlplug.runs.saved_run import SavedRun
 from rlplug.system.errors import UserError
 from rlplug.system.machine import usable_cores
@@ -46,7 +47,9 @@ class Evaluator:
             make = make if self._on_frame is None else partial(source.make_filmed, self._on_frame)
             with private_randomness():
                 seed_globally(self.setup.seed("evaluation environments"))  # a constructor may draw a map
-                self._env = make_bound(make, self.setup.spaces.raw, is_first_copy)
+                is_lent = self.setup.recipe.env.settings.single_instance
+                spaces = self.setup.spaces.raw if is_lent else self.setup.acting_spaces
+                self._env = make_bound(make, spaces, is_first_copy)
         return self._env
 
     def final_score(self, agent: Agent, poll: Callable[[], None] = lambda: None) -> Score:

@@ -14,12 +14,13 @@ from rlplug.contracts.agent import Agent
 from rlplug.contracts.environment import EnvironmentSource, SoleInstance, require_fit
 from rlplug.contracts.spaces import Spaces
 from rlplug.plugins.registry import Registry
+from rlplug.recipe.checking import blame
 from rlplug.recipe.devices import choose_accelerator
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Choice, Recipe
 from rlplug.recipe.setup import Setup
 from rlplug.recipe.sizes import WeightBudget, require_room_for_update
-from rlplug.recipe.validation import blame, evaluation_env_settings, least_memory, make_source, validate
+from rlplug.recipe.validation import evaluation_env_settings, least_memory, make_source, validate
 from rlplug.runs.warm_start import fitted, inherit_settings, read_start
 from rlplug.system.console import notice
 from rlplug.system.errors import UserError
@@ -92,11 +93,16 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
         with blame(draft, "evaluation.env"):
             evaluation_source = make_source(draft, recipe, evaluation_env_settings(recipe, draft))
             if recipe.evaluation.env:
-                require_fit(try_out(evaluation_source)[0].spaces, spaces.raw)
+                require_fit(
+                    try_out(evaluation_source)[0].spaces, Setup(validate(draft, spaces), spaces).acting_spaces
+                )
             evaluation_source.follow_spaces(spaces.raw)
     for key in ("callbacks", "logger"):
         with blame(draft, f"trainer.{key}"):
             find_extras(recipe.trainer, key)
+    if recipe.curriculum and recipe.collector is None:
+        with blame(draft, "curriculum.stages"):
+            raise UserError(f"are for gradient algorithms, which {recipe.algorithm.name} is not")
     with blame(draft, "algorithm.name"):
         _require_action_kind(draft, recipe, spaces)
     setup = Setup(_with_periods(validate(draft, spaces), is_resumed), spaces, source)
@@ -105,6 +111,8 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
         1 if recipe.env.settings.single_instance else ceil(recipe.env.settings.num_envs / sample.num_envs)
     )
     setup = _with(setup, "env", num_envs=batches * sample.num_envs)
+    if spaces.sets:
+        setup = _with(setup, "env", largest_set=spaces.largest_set)
     with blame(draft):
         algorithm = recipe.algorithm.load()
         setup = _with(setup, "run", compile=_compile_mode(setup, algorithm.planned_updates(setup)))
@@ -180,7 +188,7 @@ def _with_periods(recipe: Recipe, is_resumed: bool) -> Recipe:
     horizon = run.horizon if is_resumed else run.horizon or run.steps
     run = run.model_copy(update={"horizon": horizon, "log_period": log_period})
     if evaluation.period is None:
-        tenth = (run.steps or 0) // 10 if run.target_return is None else 0
+        tenth = (run.steps or 0) // 10 if recipe.target is None else 0
         evaluation = evaluation.model_copy(
             update={"period": max(tenth, 10_000, log_period if not run.log_period else 0)}
         )
@@ -203,7 +211,7 @@ def _compile_mode(setup: Setup, planned_updates: int) -> str:
     mode = run.compile
     can_build = any("trace" not in it.modes for it in setup.recipe.compilers("native") or ())
     if mode == "auto":
-        may_end_early = run.target_return is not None or (run.minutes is not None and run.minutes < 10)
+        may_end_early = setup.recipe.target is not None or (run.minutes is not None and run.minutes < 10)
         enough = (
             IMAGE_UPDATES_THAT_REPAY_COMPILING if setup.spaces.has_images else UPDATES_THAT_REPAY_COMPILING
         )

@@ -52,6 +52,7 @@ class Metrics:
             row["episode_return"] = fmean(episode.score for episode in pending.episodes)
             row["episode_length"] = fmean(episode.length for episode in pending.episodes)
             row |= info_means(pending.episodes)
+        row |= {"curriculum_stage": training.stage} if training.stage else {}
         row |= {f"eval_{name}": value for name, value in scores.items()}
         row |= {name: total / count for name, (total, count) in pending.metrics.items()} | pending.counts
         return {printable(name): float(value) for name, value in row.items()}

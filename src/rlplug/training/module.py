@@ -24,6 +24,7 @@ from rlplug.runs.warm_start import fitted, read_start
 from rlplug.system.console import notice
 from rlplug.system.errors import TrainingError, UserError
 from rlplug.system.watchdog import Watchdog
+from rlplug.training.curriculum import Curriculum
 from rlplug.training.job import Job
 
 SLOW_CHUNK_SECONDS = 1
@@ -53,11 +54,14 @@ class Training(LightningModule):
         self.signal = 0
         """The signal that some rank had received by the end of the last chunk."""
         self.own_signal = 0
+        self.stage: int | None = None
+        """The curriculum's, from 1, in which the last chunk was played."""
         self.is_resuming = job.resumes is not None
         self._chunk_steps, self._is_slow, self._saves_learners = 1, True, False
         self._logged = Report()
         self._model: Model | None = None
         self._callbacks = callbacks
+        self._curriculum = Curriculum(self.recipe, runner) if self.recipe.curriculum else None
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer] | None:
         return None if self._model is None else self._model.optimizers
@@ -84,6 +88,8 @@ class Training(LightningModule):
         self._learners = len(self.runner.visit(lambda *_: None))
         if self.recipe.run.init_from is not None and not self.is_resuming:
             self.runner.visit(partial(_start_from, self.recipe.run.init_from))
+        if self._curriculum:
+            self._curriculum.apply()
         self._hold(self.runner.model_for_callbacks())
 
     def _hold(self, model: Model | None) -> None:
@@ -124,6 +130,7 @@ class Training(LightningModule):
         run = self.recipe.run
         periods = [period for period in (run.log_period, self.recipe.evaluation.period) if period]
         ends = [(self.steps // period + 1) * period for period in periods]
+        ends += [self._curriculum.until_step or sys.maxsize] if self._curriculum else []
         until = min(*ends, self.steps + self._chunk_steps, run.steps or sys.maxsize)
         began = time.perf_counter()
         if self._callbacks and self._model:
@@ -142,6 +149,9 @@ class Training(LightningModule):
         self.previous_steps, self.steps, self.seconds = self.steps, steps, clocks[0]
         self.report, self.signal = Report.combine(reports), max(signals)
         self.updates += self.report.updates
+        if self._curriculum and not self.is_resuming:
+            self.stage = self._curriculum.stage + 1
+            self._curriculum.advance(steps, self.report.episodes, self.has_crossed(run.log_period))
         self._chunk_steps = (
             math.ceil((steps - self.previous_steps) * self.runner.chunk_seconds / (durations[0] + 1e-9)) or 1
         )
@@ -206,6 +216,7 @@ class Training(LightningModule):
             learners = [learner_state.unpack(saved) for share in shares for saved in share]
             checkpoint.update(self.packed_agent(), learner=learners[0]["state"], learners=learners)
             checkpoint.update(updates=self.updates, seconds=self.seconds, finished=self.report.finished)
+            checkpoint.update({"curriculum": self._curriculum.state_dict()} if self._curriculum else {})
         return None
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -215,6 +226,9 @@ class Training(LightningModule):
         self.parts = learner_state.used_parts(checkpoint)
         self.report.finished = checkpoint.get("finished", False)
         checkpoint["optimizer_states"] = []
+        if self._curriculum:
+            self._curriculum.load_state_dict(checkpoint["curriculum"])
+            self.stage = self._curriculum.stage + 1
         before, now = len(checkpoint.get("learners", ())), self.trainer.world_size * self._learners
         restore = learner_state.Restore(past.folder, past.is_trusted, is_whole=before == now)
         own = self.runner.visit(lambda learner, index: restore(learner, first + index))

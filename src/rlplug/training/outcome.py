@@ -37,10 +37,10 @@ def record_result(training: Training, score: Score, best_steps: int) -> None:
 
 
 def show_result(training: Training, run: RunRecord, score: Score) -> None:
-    summary, limits = run.summary, training.recipe.run
+    summary = run.summary
     table, _, key = summary["ended_by"].partition(".")
     if key:
-        cause = f"it reached {table}.{key} = {getattr(limits, key):,.10g}"
+        cause = f"it reached {table}.{key} = {getattr(getattr(training.recipe, table), key):,.10g}"
     else:
         cause = "it converged" if table == "convergence" else "a callback stopped it"
     say(f"\n{learning_curve(run.metrics, training.recipe.algorithm.load().headline)}\n")
@@ -78,7 +78,8 @@ def _summary(training: Training, status: str, ended_by: str, outcome: dict[str, 
     plugins = {}
     for choice in training.recipe.choices():
         plugin = choice.entry.plugin
-        plugins[plugin.kind] = {"name": plugin.name, "package": choice.entry.package}
+        key = f"{plugin.kind} {plugin.name}" if plugin.kind in plugins else plugin.kind
+        plugins[key] = {"name": plugin.name, "package": choice.entry.package}
         versions[choice.entry.package] = choice.entry.version
         versions |= {name: version(name) for name in plugin.libraries}
     return {

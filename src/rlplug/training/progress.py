@@ -86,7 +86,9 @@ class ProgressDisplay:
             )
             parts.append(f"{speed:,.0f}/s")
             if left < 1e9 and not training.trainer.should_stop:
-                may_end_early = run.target_return is not None or training.recipe.algorithm.load().converges
+                may_end_early = (
+                    training.recipe.target is not None or training.recipe.algorithm.load().converges
+                )
                 parts.append(f"{'at most ' * may_end_early}{timedelta(seconds=round(max(left, 0)))} left")
         parts += [
             self._headline

@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rlplug.recipe.checking import blame
 from rlplug.recipe.devices import obstacle
 from rlplug.recipe.files import Draft, is_bundled
 from rlplug.recipe.model import Choice, Recipe
-from rlplug.recipe.validation import blame, validate
+from rlplug.recipe.validation import validate
 from rlplug.runs.saved_run import SavedRun
 from rlplug.runs.trust import refuse
 from rlplug.system.console import notice
@@ -97,6 +98,10 @@ def _refuse_fixed(before: Recipe, after: Recipe, draft: Draft, but: str = "") ->
         table, name = key.split(".")
         owner = getattr(after, table)
         is_resolved = key == "env.groups" and old is None  # format 1 had none
+        if owner is None or (
+            old is None and table in ("critic", "curriculum") and not getattr(before, table)
+        ):
+            raise UserError(f"{draft.origin(table)}: [{table}]: cannot come or go within a run.")
         if not (
             key == but
             or is_resolved

@@ -8,8 +8,10 @@ from typing import Any
 
 from rlplug.contracts.agent import Agent
 from rlplug.contracts.learner import Team
+from rlplug.recipe.model import Recipe
 from rlplug.runs.checkpoints import checkpoint_path, read_checkpoint, write_checkpoint
 from rlplug.system.console import notice
+from rlplug.system.errors import UserError
 from rlplug.system.randomness import private_randomness
 from rlplug.training.evaluation import Evaluator
 from rlplug.training.job import Job
@@ -80,16 +82,17 @@ class Evaluation:
             if not scores:  # a signal has come, which the next chunk would have reported
                 training.signal, trainer.should_stop = trainer.strategy.broadcast(training.own_signal), True
                 return {}
-            mean = scores["return"]
+            mean = _merit(training.recipe, scores)
             self.is_owed, self.best, self._scored_at = False, max(self.best, mean), training.steps
             if trainer.is_global_zero and mean >= self._best_saved:
                 self._save(training, mean)
         elif trainer.is_global_zero and has_ended and not has_rival:
             self._save(training, -math.inf)
-        if recipe.run.target_return is not None and self.best >= recipe.run.target_return:
-            trainer.should_stop, training.ended_by = True, "run.target_return"
+        if recipe.target is not None and self.best >= recipe.evaluation.sign * recipe.target:
+            key = "run.target_return" if recipe.evaluation.target is None else "evaluation.target"
+            trainer.should_stop, training.ended_by = True, key
             if training.is_resuming and trainer.is_global_zero:
-                notice("The run has reached run.target_return. To go on, raise it or set it to none.")
+                notice(f"The run has reached {key}. To go on, change it or set it to none.")
         return scores
 
     def state_dict(self) -> dict[str, Any]:
@@ -113,7 +116,9 @@ class Evaluation:
         try:
             if self._unscored is not None:
                 agent.load_state_dict(self._unscored)
-                self._best_saved, self._unscored = self.evaluator.score(agent, seed, poll).mean, None
+                earlier = self.evaluator.score(agent, seed, poll)
+                self._best_saved = _merit(training.recipe, {"return": earlier.mean} | earlier.views)
+                self._unscored = None
             agent.load_state_dict(training.runner.learner.agent_state())
             score = self.evaluator.score(agent, seed, poll)
             return {"return": score.mean} | score.views
@@ -124,7 +129,18 @@ class Evaluation:
                 training.runner.learner.restart_episodes()
 
 
+def _merit(recipe: Recipe, scores: dict[str, float]) -> float:
+    """What the best agent has most of."""
+    if (metric := recipe.evaluation.metric or "return") not in scores:
+        raise UserError(
+            f"no episode of the evaluation ended with a number in info[{metric[5:]!r}]", "evaluation.metric"
+        )
+    return recipe.evaluation.sign * scores[metric]
+
+
 def _protocol(tables: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: value for key, value in tables["evaluation"].items() if key not in ("period", "random_baseline")
+        key: value
+        for key, value in tables["evaluation"].items()
+        if key not in ("period", "random_baseline", "target")
     }

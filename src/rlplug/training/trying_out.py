@@ -2,27 +2,30 @@
 
 from contextlib import closing
 from copy import copy
-from typing import Any
 
 import numpy as np
 
 from rlplug.contracts.environment import EnvironmentSource, VectorEnv, require_fit
-from rlplug.contracts.network import reads_parts
-from rlplug.contracts.spaces import Array, Spaces
+from rlplug.contracts.network import needs_parts
+from rlplug.contracts.spaces import Array, Spaces, is_large_discrete
 from rlplug.gradient.transforms.survey import transformed_spaces
+from rlplug.recipe.checking import blame
 from rlplug.recipe.files import Draft
-from rlplug.recipe.validation import blame, validate
+from rlplug.recipe.model import Recipe
+from rlplug.recipe.validation import validate
 from rlplug.system.errors import TrainingError, UserError
 from rlplug.system.randomness import private_randomness, seed_globally
 
 # A number that moves by less than this share of its size keeps under 10 of float32's 24 bits for it.
 SMALL_CHANGE = 2.0**-14
+STEPS_THAT_SHOW_SETS = 300
 
 
 def find_spaces(draft: Draft, source: EnvironmentSource, past: Spaces | None) -> tuple[VectorEnv, Spaces]:
     """A sample of the environment, and what the algorithm will see of it. `past` is what it saw before."""
+    recipe = validate(draft)
     with blame(draft, "env.id"):
-        sample, origin = try_out(source, finds_origin=past is None)
+        sample, origin = try_out(source, finds_origin=past is None, recipe=recipe)
         if past is not None:
             require_fit(sample.spaces, past.raw)
     with blame(draft):
@@ -36,54 +39,79 @@ def _seen_spaces(draft: Draft, sample: VectorEnv, origin: Array | None, past: Sp
         raise UserError(
             f"are for gradient algorithms, which {recipe.algorithm.name} is not", "env.transforms"
         )
+    if raw.sets and recipe.collector is None:
+        raise UserError(f"has a set in its observation, which {recipe.algorithm.name} cannot read", "env.id")
     if past is not None:
         raw.follow(past.raw)
     elif transforms:
         raw.origin = origin
+    if raw.sets and (largest := recipe.env.settings.largest_set):
+        raw = raw.changed(largest_set=largest)
     is_structured = raw.leaves[0][0] != ()
     if past is None and is_structured and sample.gives_parts and recipe.collector:
         raw.keep_parts()
     spaces = transformed_spaces(raw, transforms) if transforms else raw
-    network = validate(draft, spaces).network
-    needs_parts = network is not None and reads_parts(network.load())
+    resolved = validate(draft, spaces)
+    read_parts = [needs_parts(it.load()) for it in (resolved.network, resolved.critic) if it]
+    needs_numbers = any(read_parts) and any(
+        leaf.dtype.kind != "f" and path in spaces.spans for path, leaf in spaces.leaves
+    )
     if past is not None and (transforms or past.before_transforms):
         require_fit(spaces, past, "env.transforms")
         spaces.follow(past)
         spaces.before_transforms = raw if transforms else None
     elif (
         past is None
-        and (needs_parts or is_structured)
-        and (transforms or (needs_parts and sample.gives_parts))
+        and (transforms or sample.gives_parts)
+        and (is_structured or needs_numbers)
+        and recipe.collector
     ):
         spaces.keep_parts()
-    if needs_parts and not spaces.parts and any(_is_whole_numbers(spaces, *it) for it in spaces.leaves):
+    if needs_numbers and not spaces.parts:
         raise UserError("reads parts, which this environment's plugin gives only joined", "network.name")
-    if past is None and not transforms and network and network.settings.normalize:
-        spaces.origin = origin  # which the normaliser's own mean then hides
+    if past is None and not transforms and resolved.network:
+        if resolved.network.settings.normalize:
+            spaces.origin = origin  # which the normaliser's own mean then hides
+        if all(read_parts) and any(is_large_discrete(leaf) for _, leaf in spaces.leaves):
+            spaces = spaces.changed(is_compact=True)
     return spaces
 
 
-def _is_whole_numbers(spaces: Spaces, path: Any, leaf: Any) -> bool:
-    return leaf.dtype.kind != "f" and not spaces.image_layout(path)
-
-
-def try_out(source: EnvironmentSource, finds_origin: bool = False) -> tuple[VectorEnv, Array | None]:
-    """One environment, closed again, and any `origin` that its spaces need."""
+def try_out(
+    source: EnvironmentSource, finds_origin: bool = False, recipe: Recipe | None = None
+) -> tuple[VectorEnv, Array | None]:
+    """One environment, closed again, and any `origin` that its spaces need. It tries a `recipe`'s stages."""
     try:
         with private_randomness():
             seed_globally(0)
             with closing(source.make(1, cores=1, training=True)) as env:
+                if env.spaces.sets:
+                    _make_room_for_sets(env)
                 seen = _first_step(env, 0)
-                return env, _origin(env, seen) if finds_origin and len(seen) else None
+                origin = _origin(env, seen) if finds_origin and len(seen) else None
+                for stage in recipe.curriculum.stages if recipe and recipe.curriculum else ():
+                    env.change(stage.set)
+                    _first_step(env, 0)
+                return env, origin
     except TrainingError as error:
         raise UserError(str(error)) from error
 
 
+def _make_room_for_sets(env: VectorEnv) -> None:
+    """A Sequence states no largest size, so a short random play has to show it."""
+    own = copy(env.spaces)
+    env.follow_spaces(own.for_acting(None))
+    seen, largest = env.restart(0), 0
+    for _ in range(STEPS_THAT_SHOW_SETS):
+        largest = max(largest, *(int(seen[key][..., 0].sum(1).max()) for key in own.sets))
+        seen = env.step_arrays(own.actions.draw(env.num_envs, seen.get("action_mask"))).observation
+    env.follow_spaces(own.changed(largest_set=max(own.largest_set, 2 * largest)))
+
+
 def _first_step(env: VectorEnv, seed: int) -> Array:
     """The vectors before and after it."""
-    actions = np.zeros((env.num_envs, *env.spaces.action.shape), env.spaces.action.dtype)
     first = {key: array.copy() for key, array in env.restart(seed).items()}
-    step = env.step_arrays(first["action_mask"].argmax(-1) if "action_mask" in first else actions)
+    step = env.step_arrays(env.spaces.actions.first(env.num_envs, first.get("action_mask")))
     env.take_episodes()
     vectors = [it["observation"] for it in (first, step.observation) if "observation" in it]
     return np.concatenate(vectors or [np.zeros(0)], dtype=np.float64)

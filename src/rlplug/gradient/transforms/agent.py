@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -38,13 +39,38 @@ class TransformedAgent(Agent):
         actions = self.inner.act_batch(self._observe(pipeline, observations, first), first, deterministic)
         return pipeline.action(self.inner.spaces, torch.from_numpy(actions)).numpy(force=True)
 
+    @cached_property
+    def has_memory(self) -> bool:  # type: ignore[override]
+        return self.inner.has_memory or any(
+            it.startswith("buffer:") for it in self._episode_state(self._fresh(3))
+        )
+
     def value_batch(self, observations: Arrays, first: Array) -> Array:
+        return self.inner.value_batch(self._glance(observations, first), first)
+
+    def probabilities_batch(self, observations: Arrays, first: Array) -> Array:
+        self._require_own_actions()
+        return self.inner.probabilities_batch(self._glance(observations, first), first)
+
+    def action_values_batch(self, observations: Arrays, first: Array) -> Array:
+        self._require_own_actions()
+        action = {key: it for key, it in observations.items() if key == "action"}
+        return self.inner.action_values_batch(self._glance(observations, first) | action, first)
+
+    def _require_own_actions(self) -> None:
+        if self.inner.spaces.action_space != self.spaces.action_space:
+            raise ValueError(
+                "Its transforms change the actions, so its policy has others than the environment."
+            )
+
+    def _glance(self, observations: Arrays, first: Array) -> Arrays:
+        """Leaves the episode as it is."""
         pipeline = self._pipeline(len(first))
         latest, state = pipeline.latest.clone(), deepcopy(pipeline.transform.state_dict())
-        values = self.inner.value_batch(self._observe(pipeline, observations, first), first)
+        seen = self._observe(pipeline, observations, first)
         pipeline.latest = latest
         pipeline.transform.load_state_dict(state)
-        return values
+        return seen
 
     def state_dict(self) -> dict[str, Any]:
         return self.inner.state_dict() | {STATE_KEY: self._learned}

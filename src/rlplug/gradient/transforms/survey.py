@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch.utils._pytree import tree_leaves
 from torchrl.envs import InitTracker, StepCounter
 
+from rlplug.contracts.space_parts import HashedText, PaddedSet
 from rlplug.contracts.spaces import MIN_IMAGE_SIDE, Spaces
 from rlplug.contracts.specs import to_space, to_spec
 from rlplug.gradient.transforms.pipeline import Pipeline
@@ -21,6 +22,10 @@ from rlplug.system.randomness import private_randomness, seed_globally
 
 def transformed_spaces(raw: Spaces, named: Sequence[Any]) -> Spaces:
     """What the algorithm sees. Counters, and new entries that are made of rewards, are bookkeeping."""
+    if raw.actions.is_nested or any(isinstance(leaf, HashedText | PaddedSet) for _, leaf in raw.leaves):
+        raise UserError(
+            "work on tensors, and so take no text, sets, or actions that are a Dict or Tuple", KEY
+        )
     try:
         pipeline, other = (tried_pipeline(raw, named, 2, reward) for reward in (1.0, -2.0))
         paid, punished = pipeline.latest, other.latest

@@ -29,8 +29,8 @@ class Pqn(GradientAlgorithm):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         trunk, settings = Trunk(setup), self.settings
-        if trunk.lstm is not None:
-            raise UserError("pqn shuffles single steps, which cannot train an LSTM", "network.lstm")
+        if setup.memory_size:
+            raise UserError("pqn shuffles single steps, which cannot train a memory", "network.memory")
         head = nn.Linear(trunk.size, setup.spaces.action_counts[0])
         network = TensorDictSequential(trunk, TensorDictModule(head, [trunk.name], ["action_value"]))
         epsilon = Schedule(1, settings.epsilon_end, settings.exploration_steps)
