@@ -28,8 +28,16 @@ def _for_vectors(task: Task, **algorithm: Any) -> dict[str, Any]:
         algorithm |= {"bounds_weight": 0.1, "longest_hold": 100}
     elif task.spaces.action_kind == "mixed":
         algorithm |= {"bounds_weight": 0.1}
+    if task.is_wide:
+        algorithm |= {"lr_steps": 2500 * task.num_envs, "exploration_steps": 100 * task.num_envs}
     network = {"network.activation": "relu"} | ({"network.hidden": [128, 128]} if task.is_large else {})
     return task.defaults(lr_schedule="inverse-root", **algorithm) | network
+
+
+def _steps_of_each(task: Task, segments: int, least: int, most: int) -> int:
+    """For many environments: a power of two that leaves the budget about so many segments."""
+    steps = most if task.steps is None else task.steps // (segments * task.num_envs)
+    return 1 << min(max(steps, least), most).bit_length() - 1
 
 
 class PolicySettings(GradientSettings):
@@ -70,7 +78,8 @@ class ActorCriticSettings(PolicySettings):
         steps and little entropy; for continuous actions, held noise and a penalty beyond the bounds."""
         if task.spaces.has_images:
             return task.defaults(lr=7e-4)
-        return _for_vectors(task, lr=3e-3, segment_steps=16, gae_lambda=0.9, entropy_weight=0.0005)
+        lr, steps = (1e-2, _steps_of_each(task, 400, 2, 16)) if task.is_wide else (3e-3, 16)
+        return _for_vectors(task, lr=lr, segment_steps=steps, gae_lambda=0.9, entropy_weight=0.0005)
 
 
 class PpoSettings(ActorCriticSettings):
@@ -100,10 +109,17 @@ class PpoSettings(ActorCriticSettings):
     def suited_defaults(cls, task: Task) -> dict[str, Any]:
         """Rewards and vectors are normalised. With images: 4 epochs and an entropy bonus. Without: a falling
         learning rate, and small segments for a budget under 400,000 steps; for continuous actions, held
-        noise, a penalty beyond the bounds, and ReLU under such a budget."""
+        noise, a penalty beyond the bounds, and ReLU under such a budget. From 64 environments on, segments
+        are short and have up to 32 minibatches."""
+        steps = _steps_of_each(task, 40, 8, 32)
+        wide: Any = {"segment_steps": steps, "batch_size": max(steps * task.num_envs // 32, 256), "epochs": 5}
         if task.spaces.has_images:
-            return task.defaults(epochs=4, entropy_weight=0.01)
+            return task.defaults(**(wide if task.is_wide else {}) | {"epochs": 4}, entropy_weight=0.01)
         defaults = partial(_for_vectors, task, gae_lambda=0.92, entropy_weight=0.003)
+        if task.is_wide:
+            return defaults(lr=2e-3, **wide) | {
+                "network.activation": "relu" if task.is_continuous else "tanh"
+            }
         if task.steps is not None and task.steps < 400_000:
             activation = {"network.activation": "relu" if task.is_continuous else "tanh"}
             return defaults(lr=1e-3, segment_steps=64, batch_size=128) | activation

@@ -28,6 +28,17 @@ class ReplaySettings(GradientSettings):
     longest_hold: Annotated[int, Field(ge=1, le=10_000)] = 1
     """A random action is held for n steps with a chance of about 1 / n^2, up to this many."""
 
+    @classmethod
+    def for_many_environments(cls, task: Task) -> dict[str, Any]:
+        """Among suited defaults: a step of all environments at a time, and a few updates after it."""
+        count, period = task.num_envs, max(task.num_envs // 32, 8)
+        if not task.is_wide:
+            return {}
+        own = {"segment_steps": 1, "steps_per_update": period, "batch_size": 256, "lr_steps": 5000 * period}
+        own["learning_starts"] = max(10 * count, 5000)
+        defaults = {f"algorithm.{key}": value for key, value in own.items()}
+        return defaults | ({} if task.spaces.has_images else {"buffer.capacity": max(250 * count, 300_000)})
+
     def may_change(self, key: str) -> bool:
         return key != "longest_hold" and super().may_change(key)
 

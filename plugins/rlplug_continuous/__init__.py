@@ -37,7 +37,7 @@ class TwinSettings(ReplaySettings):
                 "algorithm.lr_schedule": "inverse-root",
             }
             defaults |= {} if task.is_large else {"algorithm.batch_size": 128, "network.hidden": [128, 128]}
-        return defaults
+        return defaults | cls.for_many_environments(task)
 
     def may_change(self, key: str) -> bool:
         return key != "learning_starts" and super().may_change(key)  # it would rewind the random warm-up

@@ -89,13 +89,18 @@ class DqnSettings(ReplaySettings):
         own: dict[str, Any] = {"n_step": 3, "loss": "squared"}
         own["double"] = task.given.get("algorithm.target_period") != 0
         own["exploration_steps"] = (task.steps or 150_000) // 10
+        if wide := cls.for_many_environments(task):
+            wide["algorithm.target_period"] = (500 if task.spaces.has_images else 60) * wide[
+                "algorithm.steps_per_update"
+            ]
         if task.spaces.has_images:
-            return task.defaults(
-                raw_with=IN_REWARD_UNITS, lr=2.5e-4, batch_size=32, target_period=2000, **own
+            return (
+                task.defaults(raw_with=IN_REWARD_UNITS, lr=2.5e-4, batch_size=32, target_period=2000, **own)
+                | wide
             )
         own |= {"dueling": True, "batch_size": 128, "target_period": 250, "longest_hold": 100}
         defaults = task.defaults(raw_with=IN_REWARD_UNITS, lr_schedule="inverse-root", **own)
-        return defaults | {"network.hidden": [128, 128]}
+        return defaults | {"network.hidden": [128, 128]} | wide
 
     def may_change(self, key: str) -> bool:
         # The period's count of copies, and schedules, would be rewound.
@@ -144,6 +149,8 @@ class RainbowSettings(DqnSettings):
                 "target_period": 500,
             }
             defaults |= {f"algorithm.{key}": it for key, it in own.items()} | {"algorithm.stream_hidden": []}
+        if wide := cls.for_many_environments(task):
+            defaults |= wide | {"algorithm.target_period": 60 * wide["algorithm.steps_per_update"]}
         return defaults
 
 

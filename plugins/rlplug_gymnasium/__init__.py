@@ -1,7 +1,7 @@
 """Any environment written for Gymnasium or TorchRL."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -13,7 +13,8 @@ RLPLUG_API = 1
 class GymnasiumSettings(EnvironmentSettings):
     id: str
     """A registered id; "my_module:MyEnv-v0" to import the module first, also from the current folder; or
-    "my_module:MyEnv" for a class or function that makes the environment."""
+    "my_module:MyEnv" for a class or function that makes the environment or, if it takes `num_envs`, a
+    batch of them. "envpool:CartPole-v1" is EnvPool's."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the environment. `{ env = "NAME" }` stands for an environment variable."""
     max_episode_steps: PositiveInt | None = None
@@ -27,6 +28,10 @@ class GymnasiumSettings(EnvironmentSettings):
     """Keys of `info` whose values at the end of an episode are logged."""
     subprocess: bool = False
     """Give each copy a process of its own. It pays when a step takes over a millisecond."""
+    vectorized: bool = False
+    """Use a registered id's own batched form, which steps all copies in one call."""
+    autoreset: Literal["next-step", "same-step", "disabled"] | None = None
+    """When a batched simulator restarts an episode that has ended, if its metadata does not say."""
     own_normalizers: bool = False
     """Accept a wrapper that normalises with running statistics, though a saved agent will lack them."""
 

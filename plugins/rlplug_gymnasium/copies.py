@@ -12,7 +12,7 @@ from rlplug import Array, Arrays, Spaces, Step, TrainingError, UserError, seed_g
 from rlplug_gymnasium import GymnasiumSettings, snapshots
 from rlplug_gymnasium.changes import set_values
 from rlplug_gymnasium.contract import check_observation
-from rlplug_gymnasium.maker import Maker, close, is_torchrl
+from rlplug_gymnasium.maker import Maker, close, is_batched, is_torchrl
 from rlplug_gymnasium.seeding import seed_spaces
 
 MASK = "action_mask"
@@ -45,11 +45,13 @@ class Batch(Protocol):
     def close(self) -> None: ...
 
 
-def open_batch(maker: Maker, count: int, masked: bool | None = None) -> Batch:
+def open_batch(maker: Maker, count: int, masked: bool | None = None, first: Any = None) -> Batch:
     """At least `count` copies: a TorchRL environment may be a batch itself. With None, it looks for masks."""
     with ExitStack() as opened:
-        envs = [maker()]
+        envs = [maker() if first is None else first]
         opened.callback(close, envs[0])
+        if is_batched(envs[0]):
+            raise UserError(f"cannot split {maker.settings.id}, which is a batch already", "env.subprocess")
         each = envs[0].batch_size.numel() if is_torchrl(envs[0]) else 1
         while len(envs) * each < count:
             envs.append(_another(maker, envs[0]))

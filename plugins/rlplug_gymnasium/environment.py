@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from copy import copy
 from functools import cache, cached_property
 from inspect import signature
@@ -22,7 +22,7 @@ from rlplug_gymnasium.confirming import Disagreement, confirm
 from rlplug_gymnasium.copies import Batch, Copies, open_batch
 from rlplug_gymnasium.film import Film, draw_without_a_display
 from rlplug_gymnasium.forks import Fork
-from rlplug_gymnasium.maker import Maker
+from rlplug_gymnasium.maker import Maker, close, is_batched, is_torchrl
 from rlplug_gymnasium.processes import Processes
 from rlplug_gymnasium.toy_text import read_table
 
@@ -43,11 +43,19 @@ class GymnasiumSource(EnvironmentSource):
 
     def evaluation_copies(self) -> int:
         """One copy plays in turn what it would play alone. Processes are for simulators too slow for that."""
-        return super().evaluation_copies() if self.maker.is_stock or self.settings.subprocess else 1
+        is_parallel = self.maker.is_stock or self.settings.subprocess or self.maker.takes_num_envs
+        return super().evaluation_copies() if is_parallel else 1
 
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
-        kind = Processes if self.settings.subprocess else open_batch
-        return GymnasiumEnv(kind(self.maker, num_envs, None if training else self._masked))
+        masked = None if training else self._masked
+        if self.settings.subprocess:
+            return GymnasiumEnv(Processes(self.maker, num_envs, masked))
+        return _open(self.maker, num_envs, num_envs, masked)
+
+    def make_sole(self, cores: int) -> VectorEnv:
+        if self.settings.subprocess:
+            return super().make_sole(cores)
+        return _open(self.maker, self.settings.num_envs, 1, None)
 
     def make_filmed(self, on_frame: Callable[[Array, float], None]) -> VectorEnv:
         draw_without_a_display()
@@ -57,19 +65,23 @@ class GymnasiumSource(EnvironmentSource):
                 signature(maker.origin).bind_partial(render_mode=None)
             kwargs = self.settings.kwargs | {"render_mode": "rgb_array"}
             maker.settings = self.settings.model_copy(update={"kwargs": kwargs})
-        batch = open_batch(maker, 1, self._masked)
-        if not isinstance(batch, Copies):
-            batch.close()
+        env: Any = _open(maker, 1, 1, self._masked)
+        if not isinstance(env, GymnasiumEnv):
+            env.on_frame = on_frame
+        elif isinstance(batch := env.copies, Copies):
+            batch.envs[0] = Film(batch.envs[0], on_frame)
+        else:
+            env.close()
             return super().make_filmed(on_frame)
-        batch.envs[0] = Film(batch.envs[0], on_frame)
-        return GymnasiumEnv(batch)
+        return env
 
     def model(self) -> TransitionTable | None:
         return self._table
 
     @cached_property
     def _table(self) -> TransitionTable | None:
-        with closing(open_batch(self.maker, 1)) as batch:
+        with closing(_open(self.maker, 1, 1, None)) as env:
+            batch = env.copies if isinstance(env, GymnasiumEnv) else None
             try:
                 table = read_table(batch.envs[0], batch.spaces.masked) if isinstance(batch, Copies) else None
             except UserError as error:
@@ -81,6 +93,22 @@ class GymnasiumSource(EnvironmentSource):
             except Disagreement as cause:
                 _say_once(f"The table P of {self.settings.id} is not used, since {cause}.")
                 return None
+
+
+def _open(maker: Maker, rows: int, copies: int, masked: bool | None) -> VectorEnv:
+    """One batched simulator with so many `rows`, or else so many `copies` of a single one."""
+    first = maker(rows)
+    is_whole_batch = is_torchrl(first) and first.ndim == 1 and first.batch_size[0] >= copies
+    if not (is_whole_batch or is_batched(first)):
+        return GymnasiumEnv(open_batch(maker, copies, masked, first))
+    from rlplug_gymnasium.batched import Batched
+    from rlplug_gymnasium.torchrl_copies import TorchRLBatch
+
+    with ExitStack() as on_failure:
+        on_failure.callback(close, first)
+        env = Batched(TorchRLBatch(first, maker.settings) if is_whole_batch else first, maker, masked)
+        on_failure.pop_all()
+    return env
 
 
 class GymnasiumEnv(VectorEnv):

@@ -38,12 +38,20 @@ class Film(gymnasium.Wrapper[Any, Any, Any, Any]):
         return result
 
     def _draw(self) -> None:
-        try:
-            image = np.asarray(self.env.render())
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise UserError(f"cannot be drawn: {error}", "env.id") from error
-        except NotImplementedError:
-            image = np.zeros(())
-        if image.ndim != 3 or image.shape[2] not in (3, 4):
-            raise UserError('draws no RGB image with render_mode="rgb_array", so there is no video', "env.id")
-        self._on_frame(image[..., :3], self.metadata.get("render_fps") or 30)
+        self._on_frame(*first_image(self.env))
+
+
+def first_image(env: Any) -> tuple[Array, float]:
+    """What an environment, or the first copy in a batch, draws. With its frame rate."""
+    try:
+        drawn = env.render() if hasattr(env, "render") else None
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise UserError(f"cannot be drawn: {error}", "env.id") from error
+    except NotImplementedError:
+        drawn = None
+    if drawn is not None and hasattr(env, "num_envs") and len(drawn) and np.ndim(drawn[0]) == 3:
+        drawn = drawn[0]
+    image = np.asarray(drawn.cpu() if hasattr(drawn, "cpu") else drawn)  # type: ignore[union-attr]
+    if image.ndim != 3 or image.shape[2] not in (3, 4):
+        raise UserError('draws no RGB image with render_mode="rgb_array", so there is no video', "env.id")
+    return image[..., :3], env.metadata.get("render_fps") or 30

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +13,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from rlplug import UserError, import_named, suggest
+from rlplug_gymnasium.env_pool import Pool
 
 EXTRAS = ("box2d", "mujoco")
 # Packages that register their ids when they are imported, by how those ids begin.
@@ -37,6 +38,8 @@ def find_environment(env_id: str) -> EnvSpec | Callable[..., Any]:
     """A registration, or the class or function that the id names."""
     module, _, name = _as_python_reads(env_id).rpartition(":")
     imported = _import(module) if module else None
+    if module == "envpool" and not hasattr(imported, name):
+        return partial(Pool, name)
     registry = gymnasium.registry
     if not module and name not in registry:
         _register(name)

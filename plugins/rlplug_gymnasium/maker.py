@@ -4,6 +4,7 @@ import sys
 import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
 import gymnasium
@@ -12,12 +13,21 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from rlplug import UserError, as_table, variables_in, with_variables
 from rlplug_gymnasium import GymnasiumSettings
 from rlplug_gymnasium.contract import Checked, Earnings
+from rlplug_gymnasium.env_pool import Pool
 from rlplug_gymnasium.lookup import find_environment, find_wrapper, missing_dependency
 from rlplug_gymnasium.normalizers import refuse_normalizers
 
 
 def is_torchrl(env: Any) -> bool:
     return "torchrl.envs" in sys.modules and isinstance(env, sys.modules["torchrl.envs"].EnvBase)
+
+
+def is_batched(env: Any) -> bool:
+    """A Gymnasium `VectorEnv`, or a simulator with its members, as Isaac Lab's."""
+    if is_torchrl(env):
+        return False
+    owners = env, env.unwrapped if isinstance(env, gymnasium.Env) else None
+    return any(hasattr(it, "num_envs") and hasattr(it, "single_action_space") for it in owners)
 
 
 def close(env: Any) -> None:
@@ -40,11 +50,24 @@ class Maker:
         )
         """Whether all its code is Gymnasium's own, so that an episode follows from its seed."""
         self.has_secrets = any(variables_in([tables, *settings.kwargs.values()]))
+        origin = self.origin
+        if isinstance(origin, EnvSpec):
+            self.takes_num_envs = settings.vectorized or origin.entry_point is None
+            if self.takes_num_envs and origin.vector_entry_point is None:
+                raise UserError(
+                    f"{origin.id} has no batched form of its own. Leave this key out.", "env.vectorized"
+                )
+        else:
+            self.takes_num_envs = _takes(origin, "num_envs") and "num_envs" not in settings.kwargs
 
-    def __call__(self) -> Any:
-        """A Gymnasium environment with its wrappers, or a TorchRL one."""
-        env = self._bare()
+    def __call__(self, num_envs: int = 1) -> Any:
+        """A Gymnasium environment with its wrappers, a TorchRL one, or a batch."""
+        env = self._bare(num_envs)
         try:
+            if is_batched(env):
+                return self._checked_batch(env)
+            if self.settings.vectorized and not is_torchrl(env):
+                raise UserError(f"{self.settings.id} makes one environment, and no batch", "env.vectorized")
             if not is_torchrl(env):
                 return self._wrap(env)
             if self.wrappers:
@@ -55,11 +78,35 @@ class Maker:
             close(env)
             raise
 
-    def _bare(self) -> Any:
+    def _checked_batch(self, env: Any) -> Any:
+        if self.wrappers:
+            raise UserError(
+                "are for single environments. Wrap a batch in the function that makes it.", "env.wrappers"
+            )
+        if self.settings.max_episode_steps and not self._limits_itself:
+            raise UserError(
+                "must be an argument of a batched simulator, which ends its episodes itself",
+                "env.max_episode_steps",
+            )
+        self._refuse_normalizers(env, "env.id")
+        return env
+
+    @property
+    def _limits_itself(self) -> bool:
+        origin = self.origin
+        is_able = isinstance(origin, EnvSpec) or getattr(origin, "func", None) is Pool
+        return self.takes_num_envs and (is_able or _takes(origin, "max_episode_steps"))
+
+    def _bare(self, num_envs: int) -> Any:
         origin, kwargs = self.origin, _arguments(self.settings.kwargs, "env.kwargs")
+        own: Any = {"num_envs": num_envs} if self.takes_num_envs else {}
+        if self.settings.max_episode_steps and self._limits_itself:
+            own["max_episode_steps"] = self.settings.max_episode_steps
         try:
             if not isinstance(origin, EnvSpec):
-                return origin(**kwargs)
+                return origin(**kwargs | own)
+            if self.takes_num_envs:
+                return gymnasium.make_vec(origin, vectorization_mode="vector_entry_point", **kwargs | own)
             # Gymnasium's own wrappers would trip over a broken environment before `Checked` saw it.
             bare = replace(origin, order_enforce=False, max_episode_steps=None, additional_wrappers=())
             return gymnasium.make(bare, disable_env_checker=True, **kwargs)
@@ -97,6 +144,13 @@ class Maker:
     def _refuse_normalizers(self, env: Any, key: str) -> None:
         if not self.settings.own_normalizers and (self.wrappers or not self.is_stock):
             refuse_normalizers(env, key)
+
+
+def _takes(function: Any, argument: str) -> bool:
+    try:
+        return argument in signature(function).parameters
+    except ValueError:  # it is written in C
+        return False
 
 
 def _arguments(table: dict[str, Any], key: str) -> dict[str, Any]:

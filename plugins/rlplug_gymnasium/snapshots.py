@@ -6,12 +6,15 @@ from typing import Any
 import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
+from gymnasium.vector import SyncVectorEnv
 
 MAX_BYTES = 200_000_000
 
 
 def take(envs: list[Any]) -> bytes | None:
-    if isinstance(envs[0].unwrapped, EzPickle):  # as Box2D and MuJoCo, which keep only their arguments
+    bare = getattr(envs[0], "unwrapped", None)
+    bare = bare.envs[0].unwrapped if isinstance(bare, SyncVectorEnv) else bare
+    if isinstance(bare, EzPickle):  # as Box2D and MuJoCo, which keep only their arguments
         return None
     try:
         if len(cloudpickle.dumps(envs[0])) * len(envs) > MAX_BYTES:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces as gym
 from torchrl import data as specs
+from torchrl.envs import StepCounter
 
 from rlplug import Array, Arrays, Spaces, Step, UserError, to_space
 from rlplug_gymnasium import GymnasiumSettings
@@ -20,26 +21,12 @@ class TorchRLCopies:
 
     def __init__(self, envs: list[Any], settings: GymnasiumSettings, opened: ExitStack) -> None:
         first = envs[0]
-        if first.action_keys != ["action"] or first.reward_keys != ["reward"] or first.ndim > 1:
-            raise UserError(
-                'should have one "action", one "reward" and at most one batch dimension', "env.id"
-            )
         self.settings, self.count = settings, len(envs) * first.batch_size.numel()
-        observed = first.observation_spec_unbatched
-        self._keys = [key for key in observed if key not in settings.log_info]
-        whole = gym.Dict({key: to_space(observed[key]) for key in self._keys})
+        self._keys, *both = _spaces(first, settings)
         self._action_spec = first.action_spec_unbatched
-        action_space = to_space(self._action_spec, is_action=True)
-        masked = settings.action_masks and MASK in self._keys and not isinstance(action_space, gym.Box)
-        self.spaces = Spaces(
-            whole if len(self._keys) > 1 else whole[self._keys[0]], action_space, masked=masked
-        )
-        if settings.max_episode_steps:
-            from torchrl.envs import StepCounter
-
-            limit = settings.max_episode_steps
-            envs = [env.append_transform(StepCounter(limit, step_count_key="rlplug_steps")) for env in envs]
-        self.envs, self._upcoming = envs, list[Any]()
+        masked = settings.action_masks and MASK in self._keys and not isinstance(both[1], gym.Box)
+        self.spaces = Spaces(*both, masked=masked)  # type: ignore[misc]
+        self.envs, self._upcoming = [_limited(env, settings) for env in envs], list[Any]()
         self._opened = opened.pop_all()
 
     def follow(self, spaces: Spaces) -> None:
@@ -62,14 +49,9 @@ class TorchRLCopies:
 
     @torch.no_grad()
     def step(self, actions: Array) -> Outcome:
-        spec, results = self._action_spec, []
-        chosen = torch.tensor(np.array(self.spaces.decode(actions)))
-        if isinstance(spec, specs.OneHot):
-            chosen = torch.nn.functional.one_hot(chosen, spec.shape[-1])
+        results, chosen = [], torch.tensor(np.array(self.spaces.decode(actions)))
         for index, (env, own) in enumerate(zip(self.envs, chosen.chunk(len(self.envs)), strict=True)):
-            self._upcoming[index]["action"] = own.reshape(*env.batch_size, *spec.shape).to(
-                spec.device, spec.dtype
-            )
+            self._upcoming[index]["action"] = _as_spec(env, self._action_spec, own)
             if self._restarts:
                 transition, self._upcoming[index] = env.step_and_maybe_reset(self._upcoming[index])
             else:
@@ -109,6 +91,68 @@ class TorchRLCopies:
                 [encode_mask(self.spaces, self.settings.id, it[MASK], is_last) for it in rows]
             )
         return arrays
+
+
+class TorchRLBatch:
+    """One batched `EnvBase` as a vector environment, whose tensors stay where they are."""
+
+    def __init__(self, env: Any, settings: GymnasiumSettings) -> None:
+        self._keys, self.single_observation_space, self.single_action_space = _spaces(env, settings)
+        self.env, self.num_envs, self._spec = (
+            _limited(env, settings),
+            env.batch_size.numel(),
+            env.action_spec_unbatched,
+        )
+        self.unwrapped, self.metadata = env, {"autoreset_mode": "SameStep"}
+
+    def reset(self, seed: int | None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            with torch.random.fork_rng([]):
+                self.env.set_seed(seed)
+        self._upcoming = self.env.reset()
+        return self._observation(self._upcoming), {}
+
+    @torch.no_grad()
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        self._upcoming["action"] = _as_spec(self.env, self._spec, actions)
+        transition, self._upcoming = self.env.step_and_maybe_reset(self._upcoming)
+        after = transition["next"]
+        ends = after["terminated"], after["done"] & ~after["terminated"]
+        info = {"final_obs": self._observation(after), "final_info": dict(after.items())}
+        return self._observation(self._upcoming), after["reward"], *ends, info
+
+    def close(self) -> None:
+        self.env.close(raise_if_closed=False)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("An `EnvBase` has no way to save its simulator")
+
+    def _observation(self, data: Any) -> Any:
+        return data.select(*self._keys).to_dict() if len(self._keys) > 1 else data[self._keys[0]]
+
+
+def _spaces(env: Any, settings: GymnasiumSettings) -> tuple[list[str], Any, Any]:
+    if env.action_keys != ["action"] or env.reward_keys != ["reward"] or env.ndim > 1:
+        raise UserError('should have one "action", one "reward" and at most one batch dimension', "env.id")
+    observed = env.observation_spec_unbatched
+    keys = [key for key in observed if key not in settings.log_info]
+    whole = gym.Dict({key: to_space(observed[key]) for key in keys})
+    return (
+        keys,
+        whole if len(keys) > 1 else whole[keys[0]],
+        to_space(env.action_spec_unbatched, is_action=True),
+    )
+
+
+def _limited(env: Any, settings: GymnasiumSettings) -> Any:
+    limit = settings.max_episode_steps
+    return env.append_transform(StepCounter(limit, step_count_key="rlplug_steps")) if limit else env
+
+
+def _as_spec(env: Any, spec: Any, actions: torch.Tensor) -> torch.Tensor:
+    if isinstance(spec, specs.OneHot):
+        actions = torch.nn.functional.one_hot(actions, spec.shape[-1])
+    return actions.reshape((*env.batch_size, *spec.shape)).to(spec.device, spec.dtype)
 
 
 def _rows(batches: list[Any]) -> list[Any]:

@@ -51,6 +51,7 @@ from .contracts.settings import Task as Task
 from .contracts.settings import Widths as Widths
 from .contracts.space_parts import HashedText as HashedText
 from .contracts.space_parts import PaddedSet as PaddedSet
+from .contracts.space_parts import nest as nest
 from .contracts.spaces import Array as Array
 from .contracts.spaces import Arrays as Arrays
 from .contracts.spaces import Spaces as Spaces

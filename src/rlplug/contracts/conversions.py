@@ -4,6 +4,7 @@ A part is known here by its path of keys in the observation, which is () if that
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -13,7 +14,7 @@ from gymnasium import spaces as gym
 from torch import Tensor
 
 from rlplug.contracts.space_parts import PaddedSet, choices_of, dotted_name
-from rlplug.contracts.spaces import Spaces, is_large_discrete
+from rlplug.contracts.spaces import Spaces, channels_last, is_large_discrete
 
 Parts = Mapping[tuple[Any, ...], Tensor]
 
@@ -31,9 +32,8 @@ def join_parts(spaces: Spaces, parts: Parts) -> dict[str, Tensor]:
             vectors.append(part[..., 0].sum(1, keepdim=True).to(kind))
             continue
         flat, constant = part.reshape(len(part), prod(leaf.shape)), _on_device_of(part)
-        if image := spaces.image_layout(path):
-            pixels = flat.index_select(1, constant(image[1].ravel()))
-            arrays[image[0]] = pixels.view(len(part), *image[1].shape)
+        if image := spaces.image_key(path):
+            arrays[image] = channels_last(part.reshape(len(part), *leaf.shape), 1).contiguous()
         elif spaces.is_compact and is_large_discrete(leaf):
             vectors.append((flat - int(leaf.start)).to(kind))
         elif isinstance(leaf, gym.Discrete | gym.MultiDiscrete):
@@ -130,4 +130,12 @@ def _unflatten(spaces: Spaces, leaf: Any, vectors: Tensor, span: slice) -> Tenso
 
 
 def _on_device_of(tensor: Tensor) -> Any:
-    return lambda array: torch.tensor(array, device=tensor.device)
+    if tensor.is_cpu:
+        return torch.tensor
+    return lambda array: _constant(array.tobytes(), array.dtype, array.shape, tensor.device)
+
+
+@lru_cache(maxsize=256)
+def _constant(content: bytes, dtype: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """A transfer at each step would make the host wait for the device."""
+    return torch.tensor(np.frombuffer(content, dtype).reshape(shape), device=device)

@@ -31,6 +31,10 @@ class VectorEnv(EnvBase):
     """True if it has `send` and `receive`, between which the caller is free to do other work."""
     gives_parts = False
     """True if its arrays come from `spaces.encode`, or else have each of `spaces.parts` when asked."""
+    has_fixed_size = False
+    """True if it has the same number of copies however many are asked for."""
+    has_reset_steps = False
+    """True if a copy spends a step on restarting. That step terminates, and has NaN for its reward."""
 
     def __init__(self, spaces: Spaces, num_envs: int) -> None:
         super().__init__(batch_size=[num_envs])
@@ -200,6 +204,10 @@ class EnvironmentSource(ABC):
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
         """A batch that may keep `cores` busy. Aids to learning apply only when `training`."""
 
+    def make_sole(self, cores: int) -> VectorEnv:
+        """Under `single_instance`: one copy or, if one simulator holds a batch, all `num_envs`."""
+        return self.make(1, cores=cores, training=True)
+
     def make_filmed(self, on_frame: Callable[[Array, float], None]) -> VectorEnv:
         """One copy for evaluation, which passes on each RGB image [height, width, 3], and the frame rate."""
         raise UserError("cannot be drawn, so there is no video of it", "env.id")
@@ -261,7 +269,7 @@ class SoleInstance(EnvironmentSource):
 
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
         if self._env is None:
-            self._env = self.source.make(1, cores=cores, training=True)
+            self._env = self.source.make_sole(cores)
             self._env.close = lambda **_: None  # type: ignore[method-assign]
         return self._env
 

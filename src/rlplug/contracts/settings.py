@@ -50,6 +50,16 @@ class Task(NamedTuple):
     """What the recipe sets, by dotted key."""
 
     @property
+    def num_envs(self) -> int:
+        """The parallel environments that the recipe asks for, or 1."""
+        return int(self.given.get("env.num_envs", 1))
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it has so many that the usual batches would be too small, or too few."""
+        return self.num_envs >= 64
+
+    @property
     def is_continuous(self) -> bool:
         return self.spaces.action_kind == "continuous"
 
@@ -161,7 +171,8 @@ class EnvironmentSettings(Settings):
     """Groups of copies that take turns, so that the agent acts for one while another steps. Default: 2 on
     a GPU, for 16 copies or more that step in threads or subprocesses; otherwise 1."""
     single_instance: bool = False
-    """The simulator can be opened only once. There is then one copy, which evaluation borrows."""
+    """The simulator can be opened only once. There is then one copy, or one batch, which evaluation
+    borrows."""
     transforms: list[Named] = Field(default_factory=list)
     """TorchRL transforms, innermost first: a name in `torchrl.envs`, a "my_module:MyTransform", or a table
     with such a `name` and the arguments. They become part of the saved agent."""
@@ -229,7 +240,9 @@ class OptimizerSettings(Settings):
     """Learning rate."""
     lr_schedule: Literal["constant", "linear", "inverse-root"] = "constant"
     """With "linear" the learning rate falls to 0 at `run.horizon`. With "inverse-root" it is divided by
-    the root of 1 + steps / 20,000, which needs no horizon."""
+    the root of 1 + steps / `lr_steps`, which needs no horizon."""
+    lr_steps: PositiveInt = 20_000
+    """See `lr_schedule`."""
     optimizer: UpdateRule | Named = "adam"
     """A built-in rule (adam, adagrad, rmsprop, centered-rmsprop, sgd or nesterov), which the next three
     keys tune. Or any torch optimiser, as "torch.optim:AdamW" or a table with such a `name` and its

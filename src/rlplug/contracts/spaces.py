@@ -106,7 +106,7 @@ class Spaces:
         if self.spans:
             self.observations["observation"] = Field((size,), np.float32)
         for key, path in self._images.items():
-            self.observations[key] = Field(_channels_last(leaves[path].low).shape, np.uint8)
+            self.observations[key] = Field(channels_last(leaves[path].low).shape, np.uint8)
         ranges = {key: _pixel_range(leaves[path]) for key, path in self._images.items()}
         self.pixel_ranges = {key: it for key, it in ranges.items() if {*it[0]} != {0} or {*it[1]} != {255}}
         """What 0 and 1 stand for in each channel of an image, where that is not 0 and 255."""
@@ -232,7 +232,7 @@ class Spaces:
         """From what `gather` gives."""
         count, arrays = len(parts[self.leaves[0][0]]), {}
         for key, path in self._images.items():
-            arrays[key] = np.array(_channels_last(parts[path], 1), np.uint8, order="C")
+            arrays[key] = np.array(channels_last(parts[path], 1), np.uint8, order="C")
             if arrays[key].shape != (count, *self.observations[key].shape):
                 raise ValueError(f"An observation does not have the shape of {self.observation_space}")
         if self.spans:
@@ -273,7 +273,7 @@ class Spaces:
     def image_layout(self, path: Path) -> tuple[str, Array] | None:
         """If this leaf is an image: its array's key, and for each element its index in the flat raw image."""
         shape, key = at(self.observation_space, path).shape, self.image_key(path)
-        return (key, _channels_last(np.arange(np.prod(shape)).reshape(shape))) if key else None
+        return (key, channels_last(np.arange(np.prod(shape)).reshape(shape))) if key else None
 
     def encode_mask(self, mask: Any) -> Array:
         return self.actions.encode_mask(mask)
@@ -365,15 +365,16 @@ def _unique_keys(paths: list[tuple[Any, ...]]) -> list[str]:
     return [key if keys.count(key) == 1 else f"{key}_{index}" for index, key in enumerate(keys)]
 
 
-def _channels_last(image: Array, rows: int = 0) -> Array:
-    """`rows` counts the dimensions in front of each image."""
+def channels_last(image: Any, rows: int = 0) -> Any:
+    """For an array or a tensor. `rows` counts the dimensions in front of each image."""
+    move = np.moveaxis if isinstance(image, np.ndarray) else type(image).movedim
     if image.ndim <= rows + 2:
         return image[..., None]
     # The shorter end is the channels. A further axis in front is a stack of frames.
     if image.shape[-3] <= image.shape[-1]:
-        image = np.moveaxis(image, -3, -1)
+        image = move(image, -3, -1)
     if image.ndim == rows + 4:
-        image = np.moveaxis(image, rows, -2)
+        image = move(image, rows, -2)
     return image.reshape(*image.shape[: rows + 2], -1)
 
 
@@ -382,13 +383,13 @@ def _is_image(space: Any) -> bool:
         isinstance(space, gym.Box)
         and space.dtype == np.uint8
         and 2 <= len(space.shape) <= 4
-        and min(_channels_last(space.low).shape[:2]) >= MIN_IMAGE_SIDE
+        and min(channels_last(space.low).shape[:2]) >= MIN_IMAGE_SIDE
     )
 
 
 def _pixel_range(image: gym.Box) -> list[list[int]]:
     """The lowest and the highest value of each channel."""
-    return [_channels_last(image.low).min((0, 1)).tolist(), _channels_last(image.high).max((0, 1)).tolist()]
+    return [channels_last(image.low).min((0, 1)).tolist(), channels_last(image.high).max((0, 1)).tolist()]
 
 
 def _kind(leaf: Any) -> tuple[Any, ...]:

@@ -80,6 +80,10 @@ class Tally:
             self._episodes += map(Episode, indices, self._returns[rows].tolist(), lengths.tolist(), *logged)
             self._returns[rows], self._began[rows] = 0, self._clock
 
+    def skip(self, rows: Array) -> None:
+        """The next step is no part of the episodes where `rows` is true."""
+        self._began += rows
+
     def forget_unfinished(self) -> None:
         self._returns[:] = 0
         self._began[:] = self._clock

@@ -21,6 +21,7 @@ from rlplug.gradient.learned_state import LearnedState
 from rlplug.gradient.model import UpdatedModel
 from rlplug.gradient.normalizer import Normalizer
 from rlplug.gradient.recording.function import Part
+from rlplug.gradient.reset_steps import ResetSteps
 from rlplug.gradient.stock_buffer import (
     buffer_state,
     load_buffer_state,
@@ -84,6 +85,7 @@ class GradientLearner(Learner):
             self._transforms = LearnerTransforms(setup, self.envs)
             self.envs = self._transforms.envs
             self._opened = opened.pop_all()
+        self._reset_steps = ResetSteps(bool(setup.memory_size)) if self.envs[0].has_reset_steps else None
 
     @cached_property
     def buffer(self) -> Any:
@@ -125,7 +127,10 @@ class GradientLearner(Learner):
                 schedule.move_to(now + taken * in_lockstep)
             if not team.all_agree(collector.fill(team.is_stopping)):
                 break
-            self._require_finite(collected := collector.collect())
+            collected = collector.collect()
+            if self._reset_steps:
+                self._reset_steps.replace(collected)
+            self._require_finite(collected)
             batch = collected.copy() if self._options.is_watched else collected
             taken += collector.frames_per_batch
             self.own_steps += collector.frames_per_batch
@@ -263,6 +268,7 @@ class GradientLearner(Learner):
             "lost_buffer": has_buffer and not is_saved,
             "reward_sums": None if rewards is None else rewards.sums.tolist(),
             "backlog": self._backlog.state_dict() if self._backlog else [],
+            "first_step": self._reset_steps.state_dict() if self._reset_steps else {},
             "steps": self.steps,
             "own_steps": self.own_steps,
             "stored_since": self.stored_since,
@@ -281,6 +287,8 @@ class GradientLearner(Learner):
         elif state["lost_buffer"]:
             self.stored_since = self.steps
             lost.append("The buffer was not saved, so learning waits until a new one has warmed up.")
+        if self._reset_steps:
+            self._reset_steps.load_state_dict(state["first_step"])
         if self._backlog:
             self._backlog.load_state_dict(state.get("backlog", []))
         if self.algorithm.reward_scale is not None:

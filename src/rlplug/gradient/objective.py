@@ -35,6 +35,6 @@ class Objective(nn.Module):
         if settings.lr_schedule == "linear":
             self.lr = Schedule(settings.lr, 0.0, horizon(setup, "algorithm.lr_schedule"))
         elif settings.lr_schedule == "inverse-root":
-            self.lr = InverseRootSchedule(settings.lr, 0.0, 20_000)
+            self.lr = InverseRootSchedule(settings.lr, 0.0, settings.lr_steps)
         else:
             self.lr = Schedule(settings.lr, settings.lr, 0)

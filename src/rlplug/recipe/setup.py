@@ -12,6 +12,7 @@ from rlplug.contracts.learner import Learner, Team
 from rlplug.contracts.spaces import Spaces
 from rlplug.recipe.devices import prepare_cuda
 from rlplug.recipe.model import Recipe
+from rlplug.system.errors import UserError
 from rlplug.system.launchers import reserved_cores
 from rlplug.system.machine import keep_freed_memory, usable_cores
 from rlplug.system.randomness import seed_globally
@@ -65,7 +66,14 @@ class Setup:
         assert self.environment is not None, "an agent is built without an environment"
         count = self.recipe.env.settings.num_envs // groups
         make = partial(self.environment.make, count, cores=self.cores, training=True)
-        return make_bound(make, self.spaces.raw, is_first_copy=False)
+        env = make_bound(make, self.spaces.raw, is_first_copy=False)
+        if env.has_reset_steps and self.recipe.collector is None:
+            env.close()
+            raise UserError(
+                "should be 1, since this algorithm would learn from the steps that restart an episode",
+                "env.num_envs",
+            )
+        return env
 
     def make_learner(self, team: Team) -> Learner:
         """Builds one learner, and gives this process its threads and its random state."""

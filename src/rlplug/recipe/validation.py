@@ -79,6 +79,12 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
             entries[table] = _named(draft, table, defaults)
     if spaces is not None:
         run = table_settings(draft, "run", HOST_TABLES["run"], draft.tables.get("run", {}), defaults)
+        own = {key: it for key, it in draft.tables.get("env", {}).items() if key != "name"}
+        sized = (
+            {"env.num_envs": table_settings(draft, "env", offers.settings, own, defaults).num_envs}
+            if "num_envs" in own
+            else {}
+        )
         read = spaces_read(draft, spaces, "network", "critic")
         task, suited = Task(read, run.horizon or run.steps, {}), dict[str, Any]()
         for entry in filter(None, (entries.get("buffer"), algorithm)) if run.defaults == "suited" else ():
@@ -88,7 +94,7 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
                 for table, keys in merged(suited, draft.tables).items()
                 for key, it in keys.items()
             }
-            suited = merged(suited_tables(entry.plugin, task._replace(given=given)), suited)
+            suited = merged(suited_tables(entry.plugin, task._replace(given=given | sized)), suited)
         defaults = merged(merged(uses, suited), merged(offers.defaults, without(uses, suited)))
 
     tables: dict[str, Any] = dict.fromkeys(TABLE_NAMES)
@@ -205,7 +211,7 @@ def least_memory(recipe: Recipe) -> int:
 
 def evaluation_env_settings(recipe: Recipe, draft: Draft) -> Any:
     """The `[env]` table with the changes that `evaluation.env` asks for."""
-    copies = 1 if recipe.env.settings.single_instance else EVALUATION_ENVS
+    copies = recipe.env.settings.num_envs if recipe.env.settings.single_instance else EVALUATION_ENVS
     changes = {key.lower(): value for key, value in recipe.evaluation.env.items()}
     given = merged(recipe.env.settings.model_dump() | {"num_envs": copies}, changes)
     settings = table_settings(draft, "evaluation.env", recipe.env.entry.plugin.settings, given, {})

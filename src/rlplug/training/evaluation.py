@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlplug.contracts.agent import Agent
-from rlplug.contracts.environment import EnvironmentSource, VectorEnv, make_bound
+from rlplug.contracts.environment import EnvironmentSource, SoleInstance, VectorEnv, make_bound
 from rlplug.contracts.report import Episode, info_means
 from rlplug.recipe.checking import blame
 from rlplug.recipe.setup import Setup
@@ -126,7 +126,8 @@ def evaluate_saved(saved: SavedRun, on_frame: Any = None, rule: Any = None) -> S
     if rival and on_frame:
         raise UserError("A video shows the agent alone, so it cannot go with a rule.")
     source = saved.source(recipe, evaluation_env_settings(recipe, saved.draft))
-    with closing(Evaluator(setup, source, on_frame)) as evaluator:
+    source = SoleInstance(source) if recipe.env.settings.single_instance and not on_frame else source
+    with closing(source), closing(Evaluator(setup, source, on_frame)) as evaluator:
         with blame(saved.draft, "env.id"):
             evaluator.open()
         agent = saved.make_agent("auto")

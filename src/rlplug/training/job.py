@@ -13,6 +13,7 @@ import torch
 from rlplug.contracts.agent import Agent
 from rlplug.contracts.environment import EnvironmentSource, SoleInstance, require_fit
 from rlplug.contracts.spaces import Spaces
+from rlplug.contracts.tensor_env import TensorEnv
 from rlplug.plugins.registry import Registry
 from rlplug.recipe.checking import blame
 from rlplug.recipe.devices import choose_accelerator
@@ -88,6 +89,9 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
             require_learning_to_the_end(recipe)
     sample, spaces = find_spaces(draft, source, past)
     source.follow_spaces(spaces.raw)
+    if sample.has_fixed_size:
+        draft.override("env.num_envs", sample.num_envs, draft.origin("env.id"))
+        recipe = validate(draft)
     evaluation_source = source
     if not recipe.env.settings.single_instance:
         with blame(draft, "evaluation.env"):
@@ -123,7 +127,9 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
         weights = sum(value.numel() for value in agent.state_dict().values() if torch.is_tensor(value))
         why_large = _why_large(spaces, weights, algorithm.weight_uses(setup))
         setup = _with(setup, "run", threads=recipe.run.threads or (setup.cores if why_large else 1))
-        setup = _with(setup, "trainer", accelerator=choose_accelerator(recipe, spaces, why_large))
+        is_on_gpu = isinstance(sample, TensorEnv) and sample.tensor_device.type != "cpu"
+        why_gpu = "the simulator runs on one" if is_on_gpu else why_large
+        setup = _with(setup, "trainer", accelerator=choose_accelerator(recipe, spaces, why_gpu))
         if recipe.run.compile == "auto" and not why_large and setup.recipe.trainer.accelerator == "cpu":
             setup = _with(setup, "run", compile="trace")  # whose tape is faster than compiled code here
         setup = _with(setup, "env", groups=_groups(setup, batches, sample.steps_in_background))

@@ -11,7 +11,7 @@ from rlplug.contracts.environment import VectorEnv
 from rlplug.contracts.spaces import Array, Arrays, Spaces
 from rlplug.contracts.step import Step
 from rlplug.gradient.transforms.pipeline import Pipeline
-from rlplug.system.errors import TrainingError
+from rlplug.system.errors import TrainingError, UserError
 
 
 def as_tensors(arrays: Arrays) -> dict[str, torch.Tensor]:
@@ -22,6 +22,10 @@ class TransformedVectorEnv(VectorEnv):
     """Scores are counted inside the transforms, and so stay in the environment's own rewards."""
 
     def __init__(self, env: VectorEnv, spaces: Spaces, named: Sequence[Any]) -> None:
+        if env.has_reset_steps:
+            raise UserError(
+                "would take in the steps that this simulator spends on restarting", "env.transforms"
+            )
         super().__init__(copy(spaces), env.num_envs)
         self.inner, self.tally, self.steps_in_background = env, env.tally, env.steps_in_background
         self.pipeline = Pipeline(spaces.raw, named, env.num_envs)
