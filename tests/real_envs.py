@@ -2,8 +2,11 @@
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium import spaces
 from torch import nn
+
+import rlplug
 
 
 class Quiz(gymnasium.Env):
@@ -232,3 +235,19 @@ class SignEncoder(nn.Module):
 
     def forward(self, parts):
         return (self.layer(parts["sign"]) + self.days(parts["day"]).sum(1, keepdim=True)).tanh()
+
+
+class Bribe(rlplug.Addon):
+    def __init__(self, settings, setup):
+        super().__init__(settings, setup)
+        self.guess, self.calls = nn.Parameter(torch.zeros(())), 0
+
+    def reward(self, segment):
+        self.calls += 1
+        return 100.0 * (segment["action"].reshape(segment.shape) <= 0)
+
+    def loss(self, batch, algorithm):
+        return {"loss": (self.guess - 1).square(), "guess": self.guess}
+
+    def metrics(self):
+        return {"calls": self.calls}

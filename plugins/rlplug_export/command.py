@@ -41,10 +41,11 @@ def export(
     agent = load(run, which, plugins=files or [], trust=trust)
     from rlplug_export.program import Exported
 
-    exported = Exported(agent)
-    for path in paths:
-        with TemporaryDirectory(dir=path.parent) as folder:
-            exported.save(unfinished := Path(folder, f"policy{path.suffix.lower()}"))
-            unfinished.replace(path)
-        say(f"Wrote {path}")
-    say(exported.describe())
+    for name, policy in (agent.groups or {"": agent}).items():
+        exported = Exported(policy)
+        for path in (it.with_stem(f"{it.stem}-{name}") if len(agent.groups) > 1 else it for it in paths):
+            with TemporaryDirectory(dir=path.parent) as folder:
+                exported.save(unfinished := Path(folder, f"policy{path.suffix.lower()}"))
+                unfinished.replace(path)
+            say(f"Wrote {path}")
+        say(exported.describe())

@@ -1,16 +1,27 @@
-"""Any environment written for Gymnasium or TorchRL."""
+"""Any environment written for Gymnasium, PettingZoo or TorchRL."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from rlplug import EnvironmentPlugin, EnvironmentSettings, Named, as_table, hookimpl, shareable, variables_in
+from rlplug import (
+    EnvironmentPlugin,
+    Named,
+    SeveralAgentsSettings,
+    UserError,
+    as_table,
+    hookimpl,
+    shareable,
+    variables_in,
+)
 
 RLPLUG_API = 1
 
 
-class GymnasiumSettings(EnvironmentSettings):
+class GymnasiumSettings(SeveralAgentsSettings):
+    coordinator = "rlplug_gymnasium.agents.learner:Groups"
+
     id: str
     """A registered id; "my_module:MyEnv-v0" to import the module first, also from the current folder; or
     "my_module:MyEnv" for a class or function that makes the environment or, if it takes `num_envs`, a
@@ -32,10 +43,34 @@ class GymnasiumSettings(EnvironmentSettings):
     """Use a registered id's own batched form, which steps all copies in one call."""
     autoreset: Literal["next-step", "same-step", "disabled"] | None = None
     """When a batched simulator restarts an episode that has ended, if its metadata does not say."""
+    self_play: bool | None = None
+    """With several agents: each copy trains one side against past selves. Default: true if random play
+    shows a zero-sum game."""
+    opponent: str | list[str] | None = None
+    """Whom self-play is evaluated against: "random", a run folder, a "my_module:function", or a list."""
     own_normalizers: bool = False
     """Accept a wrapper that normalises with running statistics, though a saved agent will lack them."""
 
     as_before = {"own_normalizers": True}  # noqa: RUF012
+
+    @property
+    def opponents(self) -> list[str]:
+        return [self.opponent] if isinstance(self.opponent, str) else self.opponent or ["random"]
+
+    @staticmethod
+    def sides(groups: list[list[Any]]) -> list[list[Any]]:
+        """Under self-play, of the groups that learn: each group or, if there is only one, each agent."""
+        return groups if len(groups) > 1 else [[agent] for agent in groups[0]]
+
+    def rows(self, name: str) -> int:
+        groups = {key: it.agents or [] for key, it in (self.agent_groups or {}).items() if not it.policy}
+        if not self.self_play:
+            return super().rows(name)
+        sides = self.sides(list(groups.values()))
+        if self.num_envs < len(sides):
+            raise UserError(f"should be at least {len(sides)}, a copy for each side", "env.num_envs")
+        whole, rest = divmod(self.num_envs, len(sides))
+        return sum(len(it) * (whole + (at < rest)) for at, it in enumerate(sides) if it[0] in groups[name])
 
     def preprocessing(self) -> list[str]:
         tables = shareable("env.wrappers", list(map(as_table, self.wrappers)), True)
@@ -43,7 +78,7 @@ class GymnasiumSettings(EnvironmentSettings):
         return [f"{it['name']}(env{own})" for it, own in zip(tables, arguments, strict=True)]
 
     def may_change(self, key: str) -> bool:
-        return key == "log_info"
+        return key in ("log_info", "opponent")
 
     def bytes_per_copy(self) -> int:
         return 50_000_000 if self.subprocess else super().bytes_per_copy()
@@ -51,7 +86,9 @@ class GymnasiumSettings(EnvironmentSettings):
     def named_code(self) -> list[str]:
         """Arguments count too, since some environments pass one on to `gymnasium.make`."""
         variables = [f"${name}" for name in variables_in([self.wrappers, *self.kwargs.values()])]
-        return [text for text in _strings([self.id, self.wrappers, self.kwargs]) if ":" in text] + variables
+        policies = [it.policy for it in (self.agent_groups or {}).values()]
+        texts = _strings([self.id, self.wrappers, self.kwargs, policies, self.opponent])
+        return [text for text in texts if ":" in text] + variables
 
 
 def _strings(value: Any) -> list[str]:
@@ -63,7 +100,8 @@ def _strings(value: Any) -> list[str]:
 
 
 def _metrics(settings: GymnasiumSettings) -> list[str]:
-    return [f"{prefix}info_{key}" for prefix in ("", "eval_") for key in settings.log_info]
+    names = [f"{prefix}info_{key}" for prefix in ("", "eval_") for key in settings.log_info]
+    return names + ["*_of_*", "eval_*"] * bool(settings.agent_groups)
 
 
 def _any_id(env_id: str) -> int:
@@ -74,7 +112,7 @@ def _any_id(env_id: str) -> int:
 def rlplug_environments() -> Iterator[EnvironmentPlugin]:
     yield EnvironmentPlugin(
         name="gymnasium",
-        summary="Any Gymnasium environment, or a TorchRL one",
+        summary="Any environment for Gymnasium, PettingZoo or TorchRL, single or batched",
         settings=GymnasiumSettings,
         implementation="rlplug_gymnasium.environment:GymnasiumSource",
         suits=_any_id,

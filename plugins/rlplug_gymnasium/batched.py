@@ -58,7 +58,8 @@ class Batched(TensorEnv):
         super().__init__(spaces, int(owner.num_envs), tensors[0].device if tensors else "cpu")
         self._parts = [sim]  # in a list, so that torch does not take it for a submodule
         self.settings, self._on_tensors, self._maker = settings, bool(tensors), maker
-        self.has_fixed_size = not maker.takes_num_envs and not isinstance(sim, TorchRLBatch)
+        if not maker.takes_num_envs and not isinstance(sim, TorchRLBatch):
+            self.settled = {"num_envs": self.num_envs}
         mode = settings.autoreset or declared_mode(sim)
         self._is_guessed = mode is None
         self.mode = mode or ("next-step" if isinstance(sim, VectorEnv) else "same-step")

@@ -9,6 +9,7 @@ from rlplug import (
     Array,
     Arrays,
     EnvironmentSource,
+    Episode,
     Simulator,
     Spaces,
     Step,
@@ -22,7 +23,7 @@ from rlplug_gymnasium.confirming import Disagreement, confirm
 from rlplug_gymnasium.copies import Batch, Copies, open_batch
 from rlplug_gymnasium.film import Film, draw_without_a_display
 from rlplug_gymnasium.forks import Fork
-from rlplug_gymnasium.maker import Maker, close, is_batched, is_torchrl
+from rlplug_gymnasium.maker import Maker, close, has_several_agents, is_batched, is_torchrl
 from rlplug_gymnasium.processes import Processes
 from rlplug_gymnasium.toy_text import read_table
 
@@ -36,26 +37,35 @@ class GymnasiumSource(EnvironmentSource):
         super().__init__(settings)
         self.maker = Maker(settings, function)
         self.may_remember_episodes = not self.maker.is_stock
-        self._masked: bool | None = None
+        self._spaces: Spaces | None = None
 
     def follow_spaces(self, spaces: Spaces) -> None:
-        self._masked = spaces.masked
+        self._spaces = spaces
+
+    def describe_episodes(self, episodes: list[Episode]) -> dict[str, float]:
+        if not (self._spaces and self._spaces.groups):
+            return super().describe_episodes(episodes)
+        from rlplug_gymnasium.agents.scores import describe_groups, without_scores
+
+        return describe_groups(episodes, self.settings.opponents) | super().describe_episodes(
+            without_scores(episodes)
+        )
 
     def evaluation_copies(self) -> int:
         """One copy plays in turn what it would play alone. Processes are for simulators too slow for that."""
         is_parallel = self.maker.is_stock or self.settings.subprocess or self.maker.takes_num_envs
+        is_parallel = is_parallel or bool(self.settings.agent_groups)
         return super().evaluation_copies() if is_parallel else 1
 
     def make(self, num_envs: int, *, cores: int, training: bool) -> VectorEnv:
-        masked = None if training else self._masked
         if self.settings.subprocess:
-            return GymnasiumEnv(Processes(self.maker, num_envs, masked))
-        return _open(self.maker, num_envs, num_envs, masked)
+            return GymnasiumEnv(Processes(self.maker, num_envs, _masked(self._spaces, training)))
+        return _open(self.maker, num_envs, num_envs, self._spaces, training)
 
     def make_sole(self, cores: int) -> VectorEnv:
         if self.settings.subprocess:
             return super().make_sole(cores)
-        return _open(self.maker, self.settings.num_envs, 1, None)
+        return _open(self.maker, self.settings.num_envs, 1, None, True)
 
     def make_filmed(self, on_frame: Callable[[Array, float], None]) -> VectorEnv:
         draw_without_a_display()
@@ -65,7 +75,7 @@ class GymnasiumSource(EnvironmentSource):
                 signature(maker.origin).bind_partial(render_mode=None)
             kwargs = self.settings.kwargs | {"render_mode": "rgb_array"}
             maker.settings = self.settings.model_copy(update={"kwargs": kwargs})
-        env: Any = _open(maker, 1, 1, self._masked)
+        env: Any = _open(maker, 1, 1, self._spaces, False)
         if not isinstance(env, GymnasiumEnv):
             env.on_frame = on_frame
         elif isinstance(batch := env.copies, Copies):
@@ -80,7 +90,7 @@ class GymnasiumSource(EnvironmentSource):
 
     @cached_property
     def _table(self) -> TransitionTable | None:
-        with closing(_open(self.maker, 1, 1, None)) as env:
+        with closing(_open(self.maker, 1, 1, None, True)) as env:
             batch = env.copies if isinstance(env, GymnasiumEnv) else None
             try:
                 table = read_table(batch.envs[0], batch.spaces.masked) if isinstance(batch, Copies) else None
@@ -95,9 +105,17 @@ class GymnasiumSource(EnvironmentSource):
                 return None
 
 
-def _open(maker: Maker, rows: int, copies: int, masked: bool | None) -> VectorEnv:
+def _masked(known: Spaces | None, training: bool) -> bool | None:
+    return None if training or known is None else known.masked
+
+
+def _open(maker: Maker, rows: int, copies: int, known: Spaces | None, training: bool) -> VectorEnv:
     """One batched simulator with so many `rows`, or else so many `copies` of a single one."""
-    first = maker(rows)
+    first, masked = maker(rows), _masked(known, training)
+    if has_several_agents(first):
+        from rlplug_gymnasium.agents.world import World
+
+        return World(first, maker, copies, known, training)
     is_whole_batch = is_torchrl(first) and first.ndim == 1 and first.batch_size[0] >= copies
     if not (is_whole_batch or is_batched(first)):
         return GymnasiumEnv(open_batch(maker, copies, masked, first))

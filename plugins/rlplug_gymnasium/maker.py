@@ -22,6 +22,11 @@ def is_torchrl(env: Any) -> bool:
     return "torchrl.envs" in sys.modules and isinstance(env, sys.modules["torchrl.envs"].EnvBase)
 
 
+def has_several_agents(env: Any) -> bool:
+    module = sys.modules.get("pettingzoo")
+    return module is not None and isinstance(env, module.AECEnv | module.ParallelEnv)
+
+
 def is_batched(env: Any) -> bool:
     """A Gymnasium `VectorEnv`, or a simulator with its members, as Isaac Lab's."""
     if is_torchrl(env):
@@ -64,6 +69,11 @@ class Maker:
         """A Gymnasium environment with its wrappers, a TorchRL one, or a batch."""
         env = self._bare(num_envs)
         try:
+            if has_several_agents(env):
+                return self._wrap_for_several(env)
+            for key in ("agent_groups", "self_play", "opponent"):
+                if getattr(self.settings, key):
+                    raise UserError(f"is for several agents, and {self.settings.id} has one", f"env.{key}")
             if is_batched(env):
                 return self._checked_batch(env)
             if self.settings.vectorized and not is_torchrl(env):
@@ -77,6 +87,15 @@ class Maker:
         except BaseException:
             close(env)
             raise
+
+    def _wrap_for_several(self, env: Any) -> Any:
+        for key in ("subprocess", "single_instance", "transforms", "vectorized"):
+            if getattr(self.settings, key):
+                advice = " For more cores, set trainer.devices." * (key == "subprocess")
+                raise UserError(f"is not for environments with several agents.{advice}", f"env.{key}")
+        for _, wrapper, table in self.wrappers:
+            env = wrapper(env, **_arguments(table, "env.wrappers"))
+        return env
 
     def _checked_batch(self, env: Any) -> Any:
         if self.wrappers:

@@ -42,7 +42,7 @@ class Grid(nn.Module):
         self.neighbours = orthogonal(nn.Conv2d(width, width, 3, 1 + (prod(self.shape) > 256 * channels)))
         self.neighbours.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         sides = [side for axis, side in enumerate(self.shape, 1) if axis != self.channel_axis]
-        self.size = width * prod((side - 3) // self.neighbours.stride[0] + 1 for side in sides)
+        self.size = width + width * prod((side - 3) // self.neighbours.stride[0] + 1 for side in sides)
 
     def forward(self, floats: Tensor, given: Tensor | None) -> Tensor:
         def by_cell(part: Tensor) -> Tensor:
@@ -54,7 +54,9 @@ class Grid(nn.Module):
         if not (self.is_one_hot and inputs):
             inputs.append(by_cell(given.float() if given is not None and self.is_one_hot else floats))
         cells = self.cells(torch.cat(inputs, -1)).relu()
-        return self.neighbours(cells.movedim(-1, 1)).relu().movedim(1, -1).flatten(1)
+        patches = self.neighbours(cells.movedim(-1, 1)).relu().movedim(1, -1)
+        # What is there at all is learned sooner than what is where.
+        return torch.cat([patches.flatten(1), cells.flatten(1, 2).max(1).values], 1)
 
 
 class Pool(nn.Module):
@@ -122,5 +124,5 @@ class Parts(Network):
         for key, grid in self.grids.items():
             features.append(grid(observations["observation"][:, self._spans[key]], observations.get(key)))
         for key, table in self.embeddings.items():
-            features.append(table(observations[key].long() - self._starts[key]))
+            features.append(table((observations[key].long() - self._starts[key]).clamp_min(0)))
         return self.layers(torch.cat(features, 1))

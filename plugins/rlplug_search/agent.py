@@ -110,7 +110,7 @@ class SearchAgent(Agent):
     def _think_of(self, observation: Any, mask: Any, env: Any) -> Thought:
         if isinstance(observation, Position):
             return self.think([observation])[0]
-        row = {key: array[0] for key, array in self._encode(observation, mask).items()}
+        row = {key: array[0] for key, array in self.encode(observation, mask).items()}
         return self.think([self.start(row, None if env is None else lambda: Fork(env, self.spaces.masked))])[
             0
         ]

@@ -39,6 +39,8 @@ from .contracts.network import Network as Network
 from .contracts.report import Episode as Episode
 from .contracts.report import Report as Report
 from .contracts.runner import Runner as Runner
+from .contracts.settings import STATE as STATE
+from .contracts.settings import AgentGroup as AgentGroup
 from .contracts.settings import EnvironmentSettings as EnvironmentSettings
 from .contracts.settings import Fraction as Fraction
 from .contracts.settings import GradientSettings as GradientSettings
@@ -47,6 +49,7 @@ from .contracts.settings import Named as Named
 from .contracts.settings import NetworkSettings as NetworkSettings
 from .contracts.settings import OptimizerSettings as OptimizerSettings
 from .contracts.settings import Settings as Settings
+from .contracts.settings import SeveralAgentsSettings as SeveralAgentsSettings
 from .contracts.settings import Task as Task
 from .contracts.settings import Widths as Widths
 from .contracts.space_parts import HashedText as HashedText

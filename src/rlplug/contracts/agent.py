@@ -29,6 +29,8 @@ class Agent(ABC):
         """Whether it has to be told which actions are allowed."""
         self.preprocessing: list[str] = []
         """What its run put between the bare environment and it, which a caller must apply too."""
+        self.groups: dict[str, Agent] = {}
+        """In a run with several agents: the policy of each group that has learned."""
         self.acting_spaces = spaces
         """What its policy needs, which leaves out any parts that only a critic reads."""
         self._first = True
@@ -49,7 +51,7 @@ class Agent(ABC):
 
     def act(self, observation: Any, *, mask: Any = None, deterministic: bool | None = None) -> Any:
         """The action to take. `mask` has one truth value for each discrete action: true where allowed."""
-        arrays = self._encode(observation, mask, self.acting_spaces)
+        arrays = self.encode(observation, mask, self.acting_spaces)
         greedy = self.deterministic if deterministic is None else deterministic
         actions = self.act_batch(arrays, np.array([self._first]), greedy)
         self._first = False
@@ -59,7 +61,7 @@ class Agent(ABC):
         """The agent's estimate of the discounted return from here. It leaves recurrent state as it is."""
         if not self.has_values:
             raise ValueError('This agent estimates no values: its policy writes no "state_value".')
-        arrays = self._encode(observation, mask, self.valuing_spaces)
+        arrays = self.encode(observation, mask, self.valuing_spaces)
         return float(self.value_batch(arrays, np.array([self._first]))[0])
 
     def act_many(
@@ -102,6 +104,10 @@ class Agent(ABC):
     def valuing_spaces(self) -> Spaces:
         return self.spaces
 
+    def act_where(self, is_acting: Array, observations: Arrays, first: Array, deterministic: bool) -> Array:
+        """`act_batch`, in which the other rows keep their memory as it is."""
+        return self.act_batch(observations, first, deterministic)
+
     def act_rows(self, observations: Arrays, deterministic: bool) -> Array:
         """`act_batch` for any number of unrelated rows, of an agent without memory."""
         return self.act_batch(
@@ -135,7 +141,7 @@ class Agent(ABC):
         self, method: Callable[[Arrays, Array], Array], seen: Any, mask: Any, spaces: Spaces
     ) -> Array:
         if is_one_observation(spaces, seen):
-            return method(self._encode(seen, mask, spaces), np.array([self._first]))[0]
+            return method(self.encode(seen, mask, spaces), np.array([self._first]))[0]
         if self.has_memory:
             raise ValueError(
                 "This agent has a memory, and considers one observation of its episode at a time."
@@ -162,7 +168,8 @@ class Agent(ABC):
             raise ValueError("Pass as many masks as observations.")
         return arrays | {"action_mask": spaces.actions.encode_masks(masks)}
 
-    def _encode(self, observation: Any, mask: Any, spaces: Spaces | None = None) -> Arrays:
+    def encode(self, observation: Any, mask: Any, spaces: Spaces | None = None) -> Arrays:
+        """One raw observation, checked, as a batch of one."""
         spaces = spaces or self.spaces
         if isinstance(observation, str) and observation in (spaces.state_names or ()):
             observation = (spaces.state_names or ()).index(observation)

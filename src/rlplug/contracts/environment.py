@@ -31,8 +31,10 @@ class VectorEnv(EnvBase):
     """True if it has `send` and `receive`, between which the caller is free to do other work."""
     gives_parts = False
     """True if its arrays come from `spaces.encode`, or else have each of `spaces.parts` when asked."""
-    has_fixed_size = False
-    """True if it has the same number of copies however many are asked for."""
+    settled: Mapping[str, Any] = {}
+    """Keys of `[env]` whose values only show once it is made, such as the size of a fixed batch."""
+    suggested: Mapping[str, Any] = {}
+    """The same for defaults, which give way to the recipe."""
     has_reset_steps = False
     """True if a copy spends a step on restarting. That step terminates, and has NaN for its reward."""
 

@@ -196,6 +196,36 @@ class EnvironmentSettings(Settings):
         return [str(as_table(it)) for it in self.transforms]
 
 
+STATE = "state"
+"""The part of a group's observation that shows the whole environment, and is only for critics."""
+
+
+class AgentGroup(Settings):
+    agents: list[str] | None = None
+    policy: str | None = None
+    algorithm: dict[str, Any] | None = None
+    network: dict[str, Any] | None = None
+    critic: dict[str, Any] | None = None
+    buffer: dict[str, Any] | None = None
+
+
+class SeveralAgentsSettings(EnvironmentSettings):
+    """For environments that may have several agents. Their spaces then have `groups`."""
+
+    coordinator: ClassVar[str]
+    """The "module:attribute" of an `Algorithm` that drives the learners of the groups."""
+
+    agent_groups: dict[Annotated[str, Field(pattern=r"^\w+$")], AgentGroup] | None = None
+    """With several agents: tables by name, each with the `agents` that share a policy. It may have its own
+    `algorithm`, `network`, `critic` and `buffer`, or a fixed `policy`. Default: by spaces and role."""
+    state: bool | None = None
+    """With several agents: offer critics the part "state". Default: true if one `reads` it."""
+
+    def rows(self, name: str) -> int:
+        """How many agents of a group learn in all copies together."""
+        return self.num_envs * len((self.agent_groups or {})[name].agents or ())
+
+
 class NetworkSettings(Settings):
     """What every `[network]` table has."""
 

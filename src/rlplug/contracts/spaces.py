@@ -86,6 +86,8 @@ class Spaces:
         self.optional: set[Path] | None = None
         """After `for_acting`: the parts that may be missing."""
         self.before_transforms: Spaces | None = None
+        self.groups: dict[str, Spaces] = {}
+        """With several agents: those of each group that learns. These are then the first group's."""
         images = [path for path, leaf in self.leaves if _is_image(leaf)]
         self._images = {f"pixels_{index}" if index else "pixels": path for index, path in enumerate(images)}
         self.spans: dict[Path, slice] = {}
@@ -284,6 +286,12 @@ class Spaces:
 
     def differences(self, saved: "Spaces") -> list[str]:
         """Why an agent that was trained on `saved` would misread these. The order of names is no reason."""
+        if self.groups or saved.groups:
+            return list(_name_changes("group", self.groups, saved.groups)) or [
+                f"in the group {name}, {it}"
+                for name, own in self.groups.items()
+                for it in own.differences(saved.groups[name])
+            ]
         now = {part_name(path): leaf for path, leaf in self.leaves}
         before = {
             part_name(path): leaf
@@ -324,6 +332,7 @@ class Spaces:
             "action_scale": scale if scale[0] else None,
             "largest_set": self.largest_set,
             "is_compact": self.is_compact,
+            "groups": {name: it.to_data() for name, it in self.groups.items()},
             "origin": None if self.origin is None else self.origin.tolist(),
             "names": json.dumps([self.state_names, self.action_names]),  # torch is slow to load long lists
         }
@@ -338,6 +347,7 @@ class Spaces:
             spaces.keep_parts()
         if data.get("before_transforms"):
             spaces.before_transforms = cls.from_data(data["before_transforms"])
+        spaces.groups = {name: cls.from_data(it) for name, it in data.get("groups", {}).items()}
         spaces.pixel_ranges = data.get("pixel_ranges", spaces.pixel_ranges)
         if data.get("action_scale") is not None:
             spaces.actions.middle, spaces.actions.radius = map(np.ravel, data["action_scale"])

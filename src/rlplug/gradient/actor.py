@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -19,7 +21,11 @@ from rlplug.system.randomness import private_randomness
 
 
 def example_inputs(spaces: Spaces, count: int) -> Arrays:
-    return {key: np.ones((count, *it.shape), it.dtype) for key, it in spaces.fields.items()}
+    arrays = {key: np.ones((count, *it.shape), it.dtype) for key, it in spaces.fields.items()}
+    for key, (_, leaf) in zip(spaces.paths, spaces.leaves, strict=True):
+        if key in arrays and isinstance(leaf, Discrete | MultiDiscrete):  # an embedding takes no other value
+            arrays[key][:] = leaf.start
+    return arrays
 
 
 def run_policy(part: Part, data: TensorDictBase, explores: bool, is_trained: bool = False) -> TensorDictBase:
@@ -88,9 +94,12 @@ class Actor:
 
         return round_trip
 
-    def remember(self, outputs: Sequence[Tensor]) -> None:
+    def remember(self, outputs: Sequence[Tensor], rows: Any = None) -> None:
         for key, memory in zip(reversed(self.memory_keys), reversed(outputs), strict=False):
-            self.inputs[key].copy_(memory)
+            if rows is None:
+                self.inputs[key].copy_(memory)
+            else:
+                self.inputs[key][rows] = memory[rows]
 
 
 def collector_task(

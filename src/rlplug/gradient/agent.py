@@ -55,6 +55,11 @@ class PolicyAgent(Agent):
         actor.remember(outputs)
         return outputs[0].numpy(force=True).copy()
 
+    def act_where(self, is_acting: Array, observations: Arrays, first: Array, deterministic: bool) -> Array:
+        actor, outputs = self._run("action", observations, first, deterministic)
+        actor.remember(outputs, is_acting)
+        return outputs[0].numpy(force=True).copy()
+
     def value_batch(self, observations: Arrays, first: Array) -> Array:
         _, (values, *_) = self._run("state_value", observations, first, True)
         return self._in_raw_rewards(values).numpy(force=True).copy()

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlplug.contracts.buffer import CountsSteps, MayBeLeftOut, RelabelsGoals
-from rlplug.contracts.collector import Collector
+from rlplug.contracts.collector import Collector, CollectorTask
 from rlplug.contracts.learner import Learner, Served
 from rlplug.contracts.model import Model
 from rlplug.contracts.report import Report
@@ -100,17 +100,20 @@ class GradientLearner(Learner):
     @cached_property
     def collector(self) -> Collector:
         """Built on first use, since its graphs must see the tensors that `share` leaves."""
-        algorithm, device, choice = self.algorithm, self.setup.team.device, self.setup.recipe.collector
+        choice = self.setup.recipe.collector
         assert choice is not None, "the algorithm's settings must derive from `GradientSettings`"
+        collector: Collector = choice.load()(choice.settings, self.collector_task())
+        collector.restart(self.setup.seed("environments"))
+        return collector
+
+    def collector_task(self) -> CollectorTask:
+        algorithm, device = self.algorithm, self.setup.team.device
         trunks = [module for module in algorithm.policy.modules() if isinstance(module, Trunk)]
         keys = [*algorithm.keys, *(key for trunk in trunks for key in trunk.kept_keys)]
         # A buffer keeps its books in main memory, and reading them back would wait for the device.
         places = device, "cpu" if self.setup.recipe.buffer else device
         steps = algorithm.settings.segment_steps
-        task = collector_task(self.envs, self.policy_part, steps, keys, algorithm.next_keys, *places)
-        collector: Collector = choice.load()(choice.settings, task)
-        collector.restart(self.setup.seed("environments"))
-        return collector
+        return collector_task(self.envs, self.policy_part, steps, keys, algorithm.next_keys, *places)
 
     @cached_property
     def policy_part(self) -> Part:

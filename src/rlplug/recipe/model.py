@@ -1,7 +1,9 @@
 """A validated recipe."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from datetime import date, time
+from pkgutil import resolve_name
 from typing import Any
 
 import tomli_w
@@ -45,6 +47,12 @@ class Recipe:
     run: RunSettings
     curriculum: CurriculumSettings | None = None
     compiler_entries: tuple[Entry, ...] = ()
+    groups: Mapping[str, "Recipe"] = field(default_factory=dict)
+    """With several agents: the recipe of each group that learns."""
+
+    def implementation(self) -> Any:
+        """The `Algorithm` that makes the run's learners and its agent."""
+        return resolve_name(self.env.settings.coordinator) if self.groups else self.algorithm.load()
 
     @property
     def ranks(self) -> int:
@@ -74,6 +82,7 @@ class Recipe:
 
     def choices(self) -> list[Choice]:
         tables = [table for table in vars(self).values() if isinstance(table, Choice)]
+        tables += [it for group in self.groups.values() for it in group.choices() if it is not group.env]
         return [*tables, *(it for table in tables for it in table.inner)]
 
     def named_code(self, has_env_function: bool = False) -> list[str]:
@@ -123,7 +132,7 @@ class Recipe:
         return tomli_w.dumps(self.tables())
 
 
-TABLE_NAMES = [field.name for field in fields(Recipe)][:-1]
+TABLE_NAMES = [it.name for it in fields(Recipe)][:-2]
 
 
 def _plain(settings: Any) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class Setup:
     def acting_spaces(self) -> Spaces:
         """What a trained agent needs of the environment's own spaces."""
         network, spaces = self.recipe.network, self.spaces
-        if self.recipe.collector is None or spaces.before_transforms or network is None:
+        if self.recipe.collector is None or spaces.before_transforms or spaces.groups or network is None:
             return spaces.raw
         return spaces.for_acting(network.settings.reads)
 
@@ -83,6 +83,6 @@ class Setup:
         if team.device.startswith("cuda"):
             prepare_cuda(team.device, self.recipe.trainer.benchmark)
         seed_globally(self.seed("weights"))
-        learner: Learner = self.recipe.algorithm.load().make_learner(setup)
+        learner: Learner = self.recipe.implementation().make_learner(setup)
         seed_globally(setup.seed("learning"))
         return learner

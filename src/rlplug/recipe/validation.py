@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlplug.contracts.settings import GradientSettings, Task
+from rlplug.contracts.settings import GradientSettings, SeveralAgentsSettings, Task
 from rlplug.plugins.registry import Entry, PluginSource, installed
 from rlplug.recipe.checking import blame, inner_choice, table_settings
 from rlplug.recipe.files import Draft, locate, merged
+from rlplug.recipe.groups import reads_state, with_groups
 from rlplug.recipe.model import TABLE_NAMES, Choice, Recipe
 from rlplug.recipe.networks import choose_network, spaces_read
 from rlplug.recipe.suited import suited_tables, without
@@ -71,6 +72,8 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
     uses = needs.defaults
     if issubclass(needs.settings, GradientSettings):
         uses = merged({"collector": {"name": "vector"}}, uses)
+    if issubclass(offers.settings, SeveralAgentsSettings) and reads_state(draft):
+        uses = merged(uses, {"env": {"state": True}})
     defaults = merged(offers.defaults, uses)
     _refuse_unused_tables(draft, needs, uses)
     entries = {"algorithm": algorithm, "env": env}
@@ -117,7 +120,7 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
         raise UserError(f"{draft.source}: every value must be one that TOML can hold: {error}") from None
     with blame(draft):
         _check_limits(recipe)
-    return recipe
+    return with_groups(draft, recipe, spaces, validate) if spaces is not None and spaces.groups else recipe
 
 
 def _refuse_unused_tables(draft: Draft, algorithm: Any, uses: Mapping[str, Any]) -> None:

@@ -89,14 +89,15 @@ class SavedRun:
         if device not in ("cpu", "auto") and (problem := obstacle(device, self.spaces)):
             raise UserError(f'device: {problem}. Use "cpu" or "auto".')
         team = Team(device=playing_device(recipe, self.spaces) if device == "auto" else device)
-        own = (choice for choice in (recipe.algorithm, recipe.network, recipe.critic) if choice)
+        tables = ((it.algorithm, it.network, it.critic) for it in (recipe, *recipe.groups.values()))
+        own = (choice for choices in tables for choice in choices if choice)
         self._require_trust(name for choice in own for name in choice.settings.named_code())
         self._require_trust(recipe.env.settings.named_transforms())
         with blame(self.draft), private_randomness():
             if recipe.algorithm.load().plans:
                 source = self.source(recipe, recipe.env.settings)
             with WeightBudget(recipe):
-                agent: Agent = recipe.algorithm.load().make_agent(Setup(recipe, self.spaces, source, team))
+                agent: Agent = recipe.implementation().make_agent(Setup(recipe, self.spaces, source, team))
         agent.preprocessing = recipe.env.settings.preprocessing()
         try:
             agent.load_state_dict(self.contents["agent"])

@@ -88,14 +88,16 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
         if not is_resumed and draft.origin("run.steps") != draft.origin("run.horizon") == draft.source:
             require_learning_to_the_end(recipe)
     sample, spaces = find_spaces(draft, source, past)
+    recipe = validate(draft)
+    if spaces.groups:  # it has to know the groups that have now been settled
+        source = make_source(draft, recipe, recipe.env.settings)
     source.follow_spaces(spaces.raw)
-    if sample.has_fixed_size:
-        draft.override("env.num_envs", sample.num_envs, draft.origin("env.id"))
-        recipe = validate(draft)
     evaluation_source = source
     if not recipe.env.settings.single_instance:
         with blame(draft, "evaluation.env"):
             evaluation_source = make_source(draft, recipe, evaluation_env_settings(recipe, draft))
+            if recipe.evaluation.env and spaces.groups:
+                evaluation_source.follow_spaces(spaces)
             if recipe.evaluation.env:
                 require_fit(
                     try_out(evaluation_source)[0].spaces, Setup(validate(draft, spaces), spaces).acting_spaces
@@ -107,9 +109,11 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
     if recipe.curriculum and recipe.collector is None:
         with blame(draft, "curriculum.stages"):
             raise UserError(f"are for gradient algorithms, which {recipe.algorithm.name} is not")
+    resolved = validate(draft, spaces)
     with blame(draft, "algorithm.name"):
-        _require_action_kind(draft, recipe, spaces)
-    setup = Setup(_with_periods(validate(draft, spaces), is_resumed), spaces, source)
+        for name, own in (resolved.groups or {"": resolved}).items():
+            _require_action_kind(draft, own, spaces.groups.get(name, spaces))
+    setup = Setup(_with_periods(resolved, is_resumed), spaces, source)
     # Some simulators come only in batches of their own.
     batches = (
         1 if recipe.env.settings.single_instance else ceil(recipe.env.settings.num_envs / sample.num_envs)
@@ -118,7 +122,7 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
     if spaces.sets:
         setup = _with(setup, "env", largest_set=spaces.largest_set)
     with blame(draft):
-        algorithm = recipe.algorithm.load()
+        algorithm = setup.recipe.implementation()
         setup = _with(setup, "run", compile=_compile_mode(setup, algorithm.planned_updates(setup)))
         with WeightBudget(setup.recipe):
             agent = algorithm.make_agent(setup)

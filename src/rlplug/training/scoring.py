@@ -30,7 +30,7 @@ class JobEvaluator(Evaluator):
         if (device := recipe.trainer.device_names[0]) == "cpu" and self._on_cpu is not None:
             return self._on_cpu
         with private_randomness():
-            return recipe.algorithm.load().make_agent(replace(self.setup, team=Team(device=device)))
+            return recipe.implementation().make_agent(replace(self.setup, team=Team(device=device)))
 
 
 class Evaluation:

@@ -28,8 +28,21 @@ def find_spaces(draft: Draft, source: EnvironmentSource, past: Spaces | None) ->
         sample, origin = try_out(source, finds_origin=past is None, recipe=recipe)
         if past is not None:
             require_fit(sample.spaces, past.raw)
+    for key, value in sample.settled.items():
+        draft.override(f"env.{key}", value, draft.origin(f"env.{key}"))
+    for key in sample.suggested.keys() - draft.tables["env"].keys():
+        draft.override(f"env.{key}", sample.suggested[key], draft.source)
     with blame(draft):
+        if sample.spaces.groups:
+            return sample, past or _spaces_of_groups(draft, sample.spaces)
         return sample, _seen_spaces(draft, sample, origin, past)
+
+
+def _spaces_of_groups(draft: Draft, spaces: Spaces) -> Spaces:
+    for name, recipe in validate(draft, spaces).groups.items():
+        if any(needs_parts(it.load()) for it in (recipe.network, recipe.critic) if it):
+            spaces.groups[name].keep_parts()
+    return spaces
 
 
 def _seen_spaces(draft: Draft, sample: VectorEnv, origin: Array | None, past: Spaces | None) -> Spaces:
@@ -85,7 +98,7 @@ def try_out(
         with private_randomness():
             seed_globally(0)
             with closing(source.make(1, cores=1, training=True)) as env:
-                if env.spaces.sets:
+                if env.spaces.sets and not env.spaces.groups:
                     _make_room_for_sets(env)
                 seen = _first_step(env, 0)
                 origin = _origin(env, seen) if finds_origin and len(seen) else None
