@@ -30,18 +30,21 @@ def _for_vectors(task: Task, **algorithm: Any) -> dict[str, Any]:
         algorithm |= {"bounds_weight": 0.1}
     if task.is_wide:
         algorithm |= {"lr_steps": 2500 * task.num_envs, "exploration_steps": 100 * task.num_envs}
+    if task.is_cloned:
+        algorithm |= {"lr": algorithm["lr"] / 10, "longest_hold": 1, "entropy_weight": 0}
+        algorithm |= {"policy_starts": max(10_000, 50 * task.num_envs), "least_std": 0.05}
     network = {"network.activation": "relu"} | ({"network.hidden": [128, 128]} if task.is_large else {})
     return task.defaults(lr_schedule="inverse-root", **algorithm) | network
 
 
-def _steps_of_each(task: Task, segments: int, least: int, most: int) -> int:
-    """For many environments: a power of two that leaves the budget about so many segments."""
-    steps = most if task.steps is None else task.steps // (segments * task.num_envs)
-    return 1 << min(max(steps, least), most).bit_length() - 1
+def _steps_of_each(task: Task) -> int:
+    """For many environments: 8, 16 or 32, whichever leaves the budget about 40 segments."""
+    steps = 32 if task.steps is None else task.steps // (40 * task.num_envs)
+    return 1 << min(max(steps, 8), 32).bit_length() - 1
 
 
 class PolicySettings(GradientSettings):
-    agent_keys = ("normalize_rewards", "shared_trunk", "variance")
+    agent_keys = ("normalize_rewards", "shared_trunk", "variance", "squashed_mean")
     has_critic = True
 
     value_weight: PositiveFloat = 0.5
@@ -52,6 +55,12 @@ class PolicySettings(GradientSettings):
     """For continuous actions: learned but the same in every state, or an output as in A3C's paper."""
     initial_std: PositiveFloat = 1
     """With `variance = "parameter"`: the first deviation of an action, whose range counts as -1 to 1."""
+    squashed_mean: bool = False
+    """For bounded continuous actions: the mean is a tanh, as a cloned policy's is."""
+    least_std: NonNegativeFloat = 0
+    """With `run.init_from`: a deviation that has fallen below this starts from it."""
+    policy_starts: NonNegativeInt = 0
+    """Steps in which only the critic learns, so that its first guesses do not spoil a good policy."""
     bounds_weight: NonNegativeFloat = 0
     """Weight of a penalty on a mean beyond the action's bounds, where all its samples are clipped alike."""
     longest_hold: Annotated[int, Field(ge=1, le=10_000)] = 1
@@ -78,8 +87,10 @@ class ActorCriticSettings(PolicySettings):
         steps and little entropy; for continuous actions, held noise and a penalty beyond the bounds."""
         if task.spaces.has_images:
             return task.defaults(lr=7e-4)
-        lr, steps = (1e-2, _steps_of_each(task, 400, 2, 16)) if task.is_wide else (3e-3, 16)
-        return _for_vectors(task, lr=lr, segment_steps=steps, gae_lambda=0.9, entropy_weight=0.0005)
+        defaults = partial(_for_vectors, task, gae_lambda=0.9, entropy_weight=0.0005)
+        if task.is_wide:  # few updates, which have to be large
+            return defaults(lr=1e-2, segment_steps=8) | {"network.activation": "tanh"}
+        return defaults(lr=3e-3, segment_steps=16)
 
 
 class PpoSettings(ActorCriticSettings):
@@ -111,7 +122,7 @@ class PpoSettings(ActorCriticSettings):
         learning rate, and small segments for a budget under 400,000 steps; for continuous actions, held
         noise, a penalty beyond the bounds, and ReLU under such a budget. From 64 environments on, segments
         are short and have up to 32 minibatches."""
-        steps = _steps_of_each(task, 40, 8, 32)
+        steps = _steps_of_each(task)
         wide: Any = {"segment_steps": steps, "batch_size": max(steps * task.num_envs // 32, 256), "epochs": 5}
         if task.spaces.has_images:
             return task.defaults(**(wide if task.is_wide else {}) | {"epochs": 4}, entropy_weight=0.01)

@@ -6,11 +6,12 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import A2CLoss
 
-from rlplug import GradientAlgorithm, GradientLearner, Setup
+from rlplug import GradientLearner, Setup
 from rlplug.kit import advantages
 from rlplug_actor_critic import ActorCriticSettings
 from rlplug_actor_critic.exploration import make_policy
 from rlplug_actor_critic.heads import explained_variance, make_networks, with_bounds_loss
+from rlplug_actor_critic.on_policy import OnPolicy, PolicyGate
 
 
 class ActorCriticLoss(A2CLoss):
@@ -32,7 +33,7 @@ class ActorCriticLoss(A2CLoss):
             functional=False,
         )
         self.entropy_bonus = True  # so that entropy is logged at a weight of 0 too
-        self.trunks, self.settings = trunks, settings
+        self.trunks, self.settings, self.gate = trunks, settings, PolicyGate(settings.policy_starts)
 
     def weigh(self, advantage: Tensor) -> Tensor:
         """The weight of each action's log-probability. A variant may change it."""
@@ -43,10 +44,10 @@ class ActorCriticLoss(A2CLoss):
         advantage = advantages(batch["state_value"], batch["next"], settings.gamma, settings.gae_lambda)
         batch["advantage"], batch["value_target"] = self.weigh(advantage), advantage + batch["state_value"]
         losses = super().forward(batch := self.trunks(batch)).set("value", batch["state_value"].mean())
-        return with_bounds_loss(losses, batch, self.actor_network, settings.bounds_weight)
+        return self.gate(with_bounds_loss(losses, batch, self.actor_network, settings.bounds_weight))
 
 
-class ActorCritic(GradientAlgorithm):
+class ActorCritic(OnPolicy):
     traceable = changes_only_tensors = True
     next_keys = ("state_value",)
     loss_class = ActorCriticLoss

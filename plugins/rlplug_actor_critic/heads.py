@@ -47,20 +47,23 @@ class Logits(TensorDictModuleBase):
 class MeanAndScale(TensorDictModuleBase):
     traceable = True
 
-    def __init__(self, trunk: Trunk, spaces: Spaces, settings: PolicySettings) -> None:
+    def __init__(
+        self, trunk: Trunk, spaces: Spaces, variance: str, initial_std: float, squashed_mean: bool
+    ) -> None:
         super().__init__()
+        self.is_squashed = squashed_mean and spaces.has_bounded_actions
         self.in_keys, self.out_keys = [trunk.name], ["loc", "scale"]
         size, self.is_bounded = spaces.action.shape[0] - len(spaces.action_counts), spaces.has_bounded_actions
         self.mean = orthogonal(nn.Linear(trunk.size, size), SMALL_GAIN)
         self.variance = (
-            orthogonal(nn.Linear(trunk.size, size), SMALL_GAIN) if settings.variance == "softplus" else None
+            orthogonal(nn.Linear(trunk.size, size), SMALL_GAIN) if variance == "softplus" else None
         )
-        log_scale = torch.full((size,), math.log(settings.initial_std))
+        log_scale = torch.full((size,), math.log(initial_std))
         self.log_scale = nn.Parameter(log_scale) if self.variance is None else None
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         features = data[self.in_keys[0]]
-        data["loc"] = loc = self.mean(features)
+        data["loc"] = loc = self.mean(features).tanh() if self.is_squashed else self.mean(features)
         if self.variance is not None:
             return data.set("scale", (nn.functional.softplus(self.variance(features)) + 1e-6).sqrt())
         assert self.log_scale is not None
@@ -76,13 +79,25 @@ def make_networks(setup: Setup, keep_activations: bool = False) -> tuple[Any, An
         Trunk(setup, name, keep_activations=keep_activations, is_critic=name == "critic_features")
         for name in names
     ]
-    actor = _make_actor(trunks[0], setup.spaces, settings)
+    actor = make_actor(
+        trunks[0], setup.spaces, settings.variance, settings.initial_std, settings.squashed_mean
+    )
     critic = TensorDictModule(orthogonal(nn.Linear(trunks[-1].size, 1), 1.0), names[-1:], ["state_value"])
     return TensorDictSequential(*trunks), actor, critic
 
 
-def _make_actor(trunk: Trunk, spaces: Spaces, settings: PolicySettings) -> Any:
-    heads: list[Any] = [MeanAndScale(trunk, spaces, settings)] if spaces.action.dtype == np.float32 else []
+def make_actor(
+    trunk: Trunk,
+    spaces: Spaces,
+    variance: str = "parameter",
+    initial_std: float = 1,
+    squashed_mean: bool = False,
+) -> Any:
+    heads: list[Any] = (
+        [MeanAndScale(trunk, spaces, variance, initial_std, squashed_mean)]
+        if spaces.action.dtype == np.float32
+        else []
+    )
     heads += [Logits(trunk, spaces)] if spaces.action_counts else []
     distribution: Any = {"continuous": Gaussian, "mixed": Mixed}.get(spaces.action_kind, Categorical)
     options = {"joint": True} if spaces.action_kind == "multi-discrete" else {}
@@ -107,7 +122,7 @@ def with_bounds_loss(
 ) -> TensorDictBase:
     """Far beyond a bound no sample is better than another, so nothing else would bring the mean back."""
     head = actor[0]
-    if weight and isinstance(head, MeanAndScale) and head.is_bounded:
+    if weight and isinstance(head, MeanAndScale) and head.is_bounded and not head.is_squashed:
         excess = (head.mean(batch[head.in_keys[0]]).abs() - 1).clamp_min(0)
         losses["loss_bounds"] = weight * excess.square().sum(-1).mean()
     return losses

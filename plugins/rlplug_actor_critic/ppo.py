@@ -8,10 +8,11 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss
 
-from rlplug import GradientAlgorithm, GradientLearner, Schedule, Setup, horizon
+from rlplug import GradientLearner, Schedule, Setup, horizon
 from rlplug_actor_critic import PpoSettings
 from rlplug_actor_critic.exploration import make_policy
 from rlplug_actor_critic.heads import explained_variance, make_networks, with_bounds_loss
+from rlplug_actor_critic.on_policy import OnPolicy, PolicyGate
 
 
 class PpoLoss(ClipPPOLoss):
@@ -39,6 +40,7 @@ class PpoLoss(ClipPPOLoss):
         steps = horizon(setup, "algorithm.clip_schedule") if falls else 0
         self.clip = Schedule(settings.clip, 0 if falls else settings.clip, steps)
         self.trunks, self.bounds_weight = trunks, settings.bounds_weight
+        self.gate = PolicyGate(settings.policy_starts)
 
     @property
     def _clip_bounds(self) -> tuple[Tensor, Tensor]:
@@ -55,11 +57,11 @@ class PpoLoss(ClipPPOLoss):
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         batch = self.trunks(batch.copy())
         results = super().forward(batch).exclude("ESS", "max_ratio", "mean_ratio")
-        results = with_bounds_loss(results, batch, self.actor_network, self.bounds_weight)
+        results = self.gate(with_bounds_loss(results, batch, self.actor_network, self.bounds_weight))
         return results.set("divergence", results["kl_approx"][None])
 
 
-class Ppo(GradientAlgorithm):
+class Ppo(OnPolicy):
     traceable = changes_only_tensors = True
     keys = ("action_log_prob",)
     next_keys = ("state_value",)

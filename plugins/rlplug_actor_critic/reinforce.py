@@ -7,10 +7,11 @@ from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.objectives import ReinforceLoss
 
-from rlplug import GradientAlgorithm, GradientLearner, Setup
+from rlplug import GradientLearner, Setup
 from rlplug_actor_critic import ReinforceSettings
 from rlplug_actor_critic.exploration import make_policy
 from rlplug_actor_critic.heads import make_networks, with_bounds_loss
+from rlplug_actor_critic.on_policy import OnPolicy, PolicyGate
 
 
 class MonteCarloLoss(ReinforceLoss):
@@ -20,7 +21,7 @@ class MonteCarloLoss(ReinforceLoss):
 
     def __init__(self, trunks: nn.Module, actor: Any, critic: Any, settings: ReinforceSettings) -> None:
         super().__init__(actor, critic, loss_critic_type="l2", reduction="none", functional=False)
-        self.trunks, self.settings = trunks, settings
+        self.trunks, self.settings, self.gate = trunks, settings, PolicyGate(settings.policy_starts)
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         batch = self.trunks(batch.copy())
@@ -31,10 +32,10 @@ class MonteCarloLoss(ReinforceLoss):
             loss_critic=self.settings.value_weight * (losses["loss_value"] * shares).sum(),
             entropy=(self.actor_network.get_dist(batch).entropy() * shares).sum(),
         )
-        return with_bounds_loss(results, batch, self.actor_network, self.settings.bounds_weight)
+        return self.gate(with_bounds_loss(results, batch, self.actor_network, self.settings.bounds_weight))
 
 
-class Reinforce(GradientAlgorithm):
+class Reinforce(OnPolicy):
     """Plays a round of whole episodes with fixed weights, makes one update, and starts all anew.
 
     An episode belongs to it if it begins in the first segment. Going by its end would favour short ones.

@@ -15,6 +15,8 @@ Window = Annotated[int, Field(ge=1, le=1000)]
 class ReplaySettings(GradientSettings):
     """For the `[algorithm]` table of a `ReplayAlgorithm`."""
 
+    uses_data = "first"
+
     batch_size: PositiveInt = 64
     """Transitions in one update from the buffer."""
     steps_per_update: Annotated[float, Field(ge=1e-4)] = 4

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from rlplug import GRADIENT_METRICS, AlgorithmPlugin, Fraction, Task, hookimpl
 from rlplug_buffers import ReplaySettings
@@ -29,6 +29,7 @@ class TwinSettings(ReplaySettings):
         """Rewards and vectors are normalised, targets span 3 steps, and the warm-up holds its random actions.
         Without images the learning rate falls, and a small task gets 128 x 128 units and batches of 128."""
         own = {"n_step": 3, "longest_hold": 100, "learning_starts": min((task.steps or 50_000) // 10, 5000)}
+        own |= {"learning_starts": 0} if "data.path" in task.given else {}
         defaults = task.defaults(raw_with=("temperature", "learn_temperature"), **own)
         if not task.spaces.has_images:
             defaults |= {
@@ -51,10 +52,17 @@ class SacSettings(TwinSettings):
     target_entropy: float | None = None
     """For actions that range from -1 to 1. Default: minus the number of their dimensions."""
 
+    anchor_steps: NonNegativeInt = 0
+    """To go on from a good policy: it acts in the warm-up too, and is held near the buffer's actions by a
+    penalty that fades over so many steps."""
+
     @classmethod
     def suited_defaults(cls, task: Task) -> dict[str, Any]:
-        """As for td3, with a first temperature that fits normalised rewards."""
+        """As for td3, with a first temperature that fits normalised rewards. A cloned policy is anchored."""
         defaults = super().suited_defaults(task)
+        if task.is_cloned:
+            own = {"anchor_steps": max(2 * (task.steps or 0), 50_000), "temperature": 1e-4}
+            return defaults | {f"algorithm.{key}": it for key, it in own.items()}
         is_scaled = (
             defaults["algorithm.normalize_rewards"] and "algorithm.normalize_rewards" not in task.given
         )

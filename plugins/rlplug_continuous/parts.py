@@ -85,7 +85,7 @@ class Policy(TensorDictModuleBase):
 
     traceable = True
 
-    def __init__(self, setup: Setup, loss: Any, noise: float = 0) -> None:
+    def __init__(self, setup: Setup, loss: Any, noise: float = 0, is_trusted: bool = False) -> None:
         super().__init__()
         self.in_keys, self.out_keys = (
             [*setup.spaces.observations, *setup.spaces.parts],
@@ -96,7 +96,7 @@ class Policy(TensorDictModuleBase):
         self._critic = [loss.qvalue_network]  # in a list, since its own parameters are not the trained ones
         self.history = loss.history.trunk if loss.history else None
         self._kept_keys = [key for it in self.modules() if isinstance(it, Trunk) for key in it.kept_keys]
-        self.warm_up = Schedule(1, 0, setup.settings.learning_starts)
+        self.warm_up = Schedule(1, 0, 0 if is_trusted else setup.settings.learning_starts)
         self.holds = RandomHolds(setup.settings.longest_hold) if setup.settings.longest_hold > 1 else None
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:

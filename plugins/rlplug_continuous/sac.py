@@ -2,17 +2,21 @@
 
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, ProbabilisticTensorDictModule, TensorDictModule
 from tensordict.nn import ProbabilisticTensorDictSequential as Sequential
 from torch import Tensor, nn
 from torchrl.objectives import SACLoss
 
-from rlplug import GradientLearner, Preprocessor, Setup, Trunk
+from rlplug import GradientLearner, Preprocessor, Schedule, Setup, Trunk
 from rlplug.kit import SquashedGaussian
 from rlplug_buffers.replay import ReplayAlgorithm
 from rlplug_continuous import SacSettings
 from rlplug_continuous.parts import Policy, followers, make_critics, make_history, weigh
+
+ANCHOR_WEIGHT = 1.0
+LEAST_LOG_SCALE = -3.0
 
 
 class MeanAndLogScale(nn.Linear):
@@ -59,12 +63,17 @@ class SacLoss(SACLoss):
         self.make_value_estimator(gamma=settings.gamma)
         self.target_entropy  # noqa: B018 - made on first use, which should not be in a recording
         self.preprocessor, self.history = Preprocessor(setup), history
+        self.anchor = Schedule(1, 0, settings.anchor_steps)
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         batch = self.preprocessor(batch.copy())
         batch = self.history(batch) if self.history else batch
         critic_losses, errors = self.qvalue_v2_loss(batch)
-        actor_losses, sampled = self.actor_loss(self.history.for_actor(batch) if self.history else batch)
+        batch = self.history.for_actor(batch) if self.history else batch
+        actor_losses, sampled = self.actor_loss(batch)
+        if self.anchor.steps:
+            drift = (batch["loc"].tanh() - batch["action"]).square() + (2 * batch["log_scale"]).exp()
+            actor_losses = actor_losses + ANCHOR_WEIGHT * self.anchor.value**4 * drift.sum(-1)
         return TensorDict(
             loss_critic=weigh(critic_losses, batch) / 2,
             loss_actor=actor_losses.mean(),
@@ -81,8 +90,26 @@ class Sac(ReplayAlgorithm):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.loss = SacLoss(setup)
-        self.policy = Policy(setup, self.loss)
+        self.policy = Policy(setup, self.loss, is_trusted=bool(self.settings.anchor_steps))
         self._targets = followers(self.loss, "qvalue_network")
+
+    @classmethod
+    def adapted(cls, setup: Setup, state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+        """From a cloned actor, whose mean is a tanh too. The critics start anew."""
+        trunk, head = "module.0.module.0.", "module.1.module.0."
+        if f"{head}log_scale" not in state or not setup.settings.anchor_steps:
+            return state
+        places = {f"{trunk}network.": "actor.module.0.network.", f"{trunk}normalizers.": "preprocessor."}
+        taken = {
+            key.replace(old, new): it
+            for old, new in places.items()
+            for key, it in state.items()
+            if key.startswith(old)
+        }
+        weight, log_scale = state[f"{head}mean.weight"], state[f"{head}log_scale"].clamp_min(LEAST_LOG_SCALE)
+        taken["actor.module.1.module.weight"] = torch.cat([weight, torch.zeros_like(weight)])
+        taken["actor.module.1.module.bias"] = torch.cat([state[f"{head}mean.bias"], log_scale])
+        return own | taken
 
     def learn_from(self, sample: TensorDictBase, learner: GradientLearner) -> Tensor | None:
         priorities = super().learn_from(sample, learner)

@@ -56,10 +56,11 @@ class Td3Loss(TD3Loss):
 
 class Td3(ReplayAlgorithm):
     traceable = changes_only_tensors = True
+    loss_class = Td3Loss
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.loss = Td3Loss(setup)
+        self.loss = self.loss_class(setup)
         self.policy = Policy(setup, self.loss, self.settings.exploration_noise)
         self._targets = followers(self.loss, "qvalue_network", "actor_network")
         self._updates = 0

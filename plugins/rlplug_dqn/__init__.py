@@ -88,6 +88,7 @@ class DqnSettings(ReplaySettings):
         falling learning rate, and held random actions."""
         own: dict[str, Any] = {"n_step": 3, "loss": "squared"}
         own["double"] = task.given.get("algorithm.target_period") != 0
+        own |= {"learning_starts": 0, "epsilon_start": 0.3} if "data.path" in task.given else {}
         own["exploration_steps"] = (task.steps or 150_000) // 10
         if wide := cls.for_many_environments(task):
             wide["algorithm.target_period"] = (500 if task.spaces.has_images else 60) * wide[
@@ -155,6 +156,8 @@ class RainbowSettings(DqnSettings):
 
 
 class AsyncQSettings(DqnSettings):
+    uses_data = "never"
+
     replay: bool = False
     segment_steps: PositiveInt = 5
     n_step: Window = 5

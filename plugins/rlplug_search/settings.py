@@ -114,6 +114,8 @@ class KrUctSettings(PlannerSettings):
 
 
 class AlphaZeroSettings(OptimizerSettings):
+    uses_data = "first"
+
     lr: PositiveFloat = 2e-3
     max_grad_norm: NonNegativeFloat = 0
     lr_drops: list[PositiveInt] = Field(default_factory=list)
@@ -160,6 +162,8 @@ class AlphaZeroSettings(OptimizerSettings):
     """The latest positions that each rank keeps to learn from."""
     batch_size: Annotated[int, Field(ge=2)] = 256
     """Positions in each rank's minibatch."""
+    record_updates: PositiveInt = 1000
+    """With `[data]`: updates on the recorded games, before self-play begins."""
     replay_ratio: PositiveFloat = 4.0
     """Positions learned from, for each one that is played."""
     weight_decay: NonNegativeFloat = 1e-4

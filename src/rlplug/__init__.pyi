@@ -1,7 +1,9 @@
 from .api import Plan as Plan
+from .api import adopt as adopt
 from .api import check as check
 from .api import evaluate as evaluate
 from .api import load as load
+from .api import play as play
 from .api import preload as preload
 from .api import read_recipe as read_recipe
 from .api import resume as resume
@@ -28,6 +30,8 @@ from .contracts.conversions import split_actions as split_actions
 from .contracts.conversions import split_parts as split_parts
 from .contracts.environment import EnvironmentSource as EnvironmentSource
 from .contracts.environment import VectorEnv as VectorEnv
+from .contracts.experience import DataSource as DataSource
+from .contracts.experience import Experience as Experience
 from .contracts.learner import Algorithm as Algorithm
 from .contracts.learner import Learner as Learner
 from .contracts.learner import OptimizerState as OptimizerState
@@ -39,8 +43,10 @@ from .contracts.network import Network as Network
 from .contracts.report import Episode as Episode
 from .contracts.report import Report as Report
 from .contracts.runner import Runner as Runner
+from .contracts.settings import NO_ENVIRONMENT as NO_ENVIRONMENT
 from .contracts.settings import STATE as STATE
 from .contracts.settings import AgentGroup as AgentGroup
+from .contracts.settings import DataSettings as DataSettings
 from .contracts.settings import EnvironmentSettings as EnvironmentSettings
 from .contracts.settings import Fraction as Fraction
 from .contracts.settings import GradientSettings as GradientSettings
@@ -54,6 +60,7 @@ from .contracts.settings import Task as Task
 from .contracts.settings import Widths as Widths
 from .contracts.space_parts import HashedText as HashedText
 from .contracts.space_parts import PaddedSet as PaddedSet
+from .contracts.space_parts import leaves_of as leaves_of
 from .contracts.space_parts import nest as nest
 from .contracts.spaces import Array as Array
 from .contracts.spaces import Arrays as Arrays
@@ -91,6 +98,7 @@ from .plugins.records import BufferPlugin as BufferPlugin
 from .plugins.records import CollectorPlugin as CollectorPlugin
 from .plugins.records import CommandPlugin as CommandPlugin
 from .plugins.records import CompilerPlugin as CompilerPlugin
+from .plugins.records import DataPlugin as DataPlugin
 from .plugins.records import EnvironmentPlugin as EnvironmentPlugin
 from .plugins.records import MemoryPlugin as MemoryPlugin
 from .plugins.records import NetworkPlugin as NetworkPlugin

@@ -1,8 +1,9 @@
 """The Python API. It imports torch only once the recipe's keys have been checked."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from importlib import import_module
 from math import prod
 from pathlib import Path
@@ -13,11 +14,14 @@ from rlplug.plugins.registry import PluginSource
 from rlplug.recipe.checking import blame_key
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Recipe
+from rlplug.recipe.tables import EvaluationSettings
 from rlplug.recipe.validation import (
     RecipeSource,
     adopt_layout,
     check_processes,
     command_settings,
+    environment_alone,
+    evaluation_env_settings,
     read_draft,
     validate,
 )
@@ -34,6 +38,7 @@ if TYPE_CHECKING:
     from rlplug.contracts.agent import Agent
     from rlplug.runs.saved_run import SavedRun
     from rlplug.training.job import Job
+    from rlplug.training.playback import Played
     from rlplug.training.score import Score
 
 Folder = str | os.PathLike[str]
@@ -183,6 +188,75 @@ def evaluate(
     with quiet_libraries():
         saved = open_run(Path(run), checkpoint, asked, trust, changes)
         return score_run(saved, on_frame, rule).to_json() | {"steps": saved.steps}
+
+
+def play(
+    run: Folder | None,
+    episodes: int,
+    *,
+    rule: str | Callable[..., Any] | None = None,
+    checkpoint: Checkpoint = None,
+    seed: int = 0,
+    deterministic: bool = True,
+    epsilon: float = 0,
+    overrides: Mapping[str, Any] | None = None,
+    env: Callable[..., Any] | None = None,
+    plugins: Iterable[PluginSource] = (),
+    trust: bool = False,
+) -> Iterator["Played"]:
+    """Episodes of a run's agent or, with `rule`, of that. Without a run, `overrides` describe `[env]`.
+
+    `epsilon` is the share of steps with a random action.
+    """
+    with quiet_libraries():
+        from rlplug.training.baselines import Rule
+        from rlplug.training.playback import Manner, play_episodes
+
+        if run is None:
+            draft = read_draft({}, overrides, "--set", plugins=plugins, env=env)
+            source, spaces, limits = environment_alone(draft), None, EvaluationSettings()
+        else:
+            asked = read_draft({}, plugins=plugins, env=env)
+            saved = open_run(Path(run), checkpoint, asked, trust, {"--set": overrides or {}})
+            recipe, draft, spaces = saved.recipe(), saved.draft, saved.spaces.raw
+            if not recipe.has_environment:
+                raise UserError(f"{run} has learned from data alone. Name an environment, with --env.")
+            source, limits = saved.source(recipe, evaluation_env_settings(recipe, draft)), recipe.evaluation
+
+        def make_agent(spaces: Any) -> "Agent":
+            return saved.make_agent("auto") if rule is None else Rule(spaces, rule)
+
+        with blame_key(draft):
+            yield from play_episodes(
+                source, spaces, make_agent, episodes, Manner(seed, deterministic, epsilon, limits.max_steps)
+            )
+
+
+def adopt(
+    recipe: RecipeSource,
+    make_state: Callable[["Agent"], dict[str, Any]],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    out: Folder,
+    env: Callable[..., Any] | None = None,
+    plugins: Iterable[PluginSource] = (),
+) -> Run:
+    """Makes a run folder, at step 0, of weights that were learned elsewhere, and evaluates them.
+
+    `make_state` is given the recipe's untrained agent, and returns the state that it should have.
+    """
+    draft = read_draft(recipe, overrides, "--set", plugins=plugins, env=env)
+    run_folder.require_unused(Path(out))
+    with ExitStack() as stack:
+        runner, watchdog = _start(validate(draft), stack)
+        stack.enter_context(quiet_libraries())
+        from rlplug.training.job import prepare
+        from rlplug.training.trainer import train
+
+        job = stack.enter_context(closing(prepare(draft)))
+        assert job.agent is not None
+        job = replace(job, adopts=make_state(job.agent))
+        return _of_first_rank(train(job, runner, watchdog, Path(out), quiet=True))
 
 
 def score_run(saved: "SavedRun", on_frame: Callable[[Any, float], None] | None, rule: Any) -> "Score":

@@ -19,6 +19,8 @@ from rlplug_collectors.vector import VectorCollector
 from rlplug_networks.networks import Mlp
 
 BUNDLED = [entry.plugin for entry in installed().entries if f"check_{entry.plugin.kind}" in testing.__all__]
+# Ray is started only once, and the others need data, a module or goals. Each has its own tests.
+NEED_MORE = ("ray", "module", "hindsight", "bc", "iql", "td3-bc", "fitted-q", "absent")
 # These differ from another only in their runner, which the kit does not use for an algorithm.
 TWINS = {"a3c": "a2c", "gorila": "dqn"}
 
@@ -29,7 +31,7 @@ def test_every_bundled_plugin_conforms(plugin):
     if plugin.name in TWINS:
         twin = installed().find("algorithm", TWINS[plugin.name]).plugin
         assert replace(plugin, name=twin.name, summary=twin.summary, defaults=twin.defaults) == twin
-    elif plugin.name not in ("ray", "module", "hindsight"):  # Ray starts once, and the others need a task
+    elif plugin.name not in NEED_MORE:
         getattr(testing, f"check_{plugin.kind}")(plugin.name)
 
 

@@ -4,6 +4,7 @@ from rlplug import Agent, Algorithm, Learner, Objective, Setup, UserError, usabl
 from rlplug_search.alphazero.agent import AlphaZeroAgent
 from rlplug_search.alphazero.learner import AlphaZeroLearner
 from rlplug_search.alphazero.network import PolicyAndValue
+from rlplug_search.alphazero.records import read_positions
 from rlplug_search.alphazero.search import KEPT_SEARCHES
 from rlplug_search.games.game import Game
 from rlplug_search.tree import EDGE, NODE
@@ -30,6 +31,8 @@ class AlphaZero(Algorithm):
     @classmethod
     def check_resources(cls, setup: Setup) -> int | None:
         recipe, settings, game = setup.recipe, setup.settings, _game(setup)
+        if recipe.data:
+            read_positions(recipe.data.settings.path, game)
         start, memory = game.new(), usable_memory() / recipe.learners_per_node
         nodes = (
             recipe.env.settings.num_envs * settings.simulations * (1 + KEPT_SEARCHES * settings.reuse_tree)

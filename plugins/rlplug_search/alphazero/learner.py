@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import one_hot
 
 from rlplug import Learner, Model, Objective, Report, Setup, Update
 from rlplug_search.alphazero.agent import AlphaZeroAgent
 from rlplug_search.alphazero.network import AlphaZeroLoss, PolicyAndValue
+from rlplug_search.alphazero.records import read_positions
 from rlplug_search.alphazero.self_play import SelfPlay
 from rlplug_search.alphazero.window import Window
 from rlplug_search.games.environment import Matches
@@ -34,7 +36,7 @@ class AlphaZeroLearner(Learner):
         """The network that plays, and that is saved as the agent."""
         planes, moves = game.permutations(settings.symmetries)
         self.window, self.updates, self._owed = Window(settings.window, planes, moves), 0, 0.0
-        self._report = Report()
+        self._report, self._studied = Report(), 0
 
     @cached_property
     def self_play(self) -> SelfPlay:
@@ -45,6 +47,8 @@ class AlphaZeroLearner(Learner):
 
     def advance(self, now: int, steps: int) -> int:
         team, taken = self.setup.team, 0
+        if self.setup.recipe.data and not self._study(self.setup.recipe.data.settings.path):
+            return 0
         while taken < steps and team.all_agree(self._play()):
             self.window.extend(self.self_play.collect())
             self._learn(self.objective.lr.at(now + taken * team.size))
@@ -73,6 +77,7 @@ class AlphaZeroLearner(Learner):
             "optimizer": self.update.state_dict(),
             "updates": self.updates,
             "owed": self._owed,
+            "studied": self._studied,
             "window": self.window.state_dict(),
             "self_play": self.self_play.state_dict(),
         }
@@ -91,7 +96,26 @@ class AlphaZeroLearner(Learner):
         self.network.load_state_dict(state["network"])
         self.update.load_state_dict(state["optimizer"])
         self.updates, self._owed = state["updates"], state["owed"]
+        self._studied = state.get("studied", 0)
         self.self_play.search.use(self.champion)
+
+    def _study(self, path: str) -> bool:
+        """Learns from the recorded games before any self-play. False if a stop has come first."""
+        settings, team = self.settings, self.setup.team
+        if self._studied >= settings.record_updates:
+            return True
+        positions = read_positions(path, self.game)
+        records = Window(len(positions), *self.game.permutations(settings.symmetries))
+        records.extend(positions.set("policy", one_hot(positions.pop("move"), self.game.move_count).byte()))
+        while self._studied < settings.record_updates:
+            if not team.all_agree(not team.is_stopping()):
+                return False
+            sample = records.sample(settings.batch_size)
+            self.update(sample.set("policy", sample["policy"].float()))
+            self._studied += 1
+        self._average([buffer for buffer in self.network.buffers() if buffer.is_floating_point()])
+        self._promote()
+        return True
 
     def _play(self) -> bool:
         search, began = self.self_play.search, time.perf_counter()

@@ -129,6 +129,11 @@ class Algorithm(ABC):
         """An untrained agent. Unless it `plans`, `setup.environment` may be None. May raise `UserError`."""
 
     @classmethod
+    def adapted(cls, setup: Setup, state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+        """For `run.init_from`: another algorithm's agent, in the form of `own`, which is an untrained one."""
+        return state
+
+    @classmethod
     def check_resources(cls, setup: Setup) -> int | None:
         """Raises `UserError` if its learners could not fit on this machine. May give the bytes they need."""
         return None

@@ -48,6 +48,8 @@ class Task(NamedTuple):
     """The budget, if it is in steps."""
     given: Mapping[str, Any]
     """What the recipe sets, by dotted key."""
+    is_cloned: bool = False
+    """Whether `run.init_from` names a policy that was learned from data, and that no critic here knows."""
 
     @property
     def num_envs(self) -> int:
@@ -102,6 +104,9 @@ class Settings(BaseModel):
 
     has_critic: ClassVar[bool] = False
     """For an algorithm: whether it has a critic beside its policy, which `[critic]` can describe."""
+
+    uses_data: ClassVar[str] = "never"
+    """For an algorithm: "first" if `[data]` may come before its own play, "only" if it has nothing else."""
 
     @classmethod
     def suited_defaults(cls, task: "Task") -> dict[str, Any]:
@@ -196,6 +201,18 @@ class EnvironmentSettings(Settings):
         return [str(as_table(it)) for it in self.transforms]
 
 
+class DataSettings(Settings):
+    """What every `[data]` table has."""
+
+    path: str
+    """A Minari data set's folder or id, or a CSV or Parquet log. For self-play, recorded games."""
+
+    def may_change(self, key: str) -> bool:
+        return key == "path"
+
+
+NO_ENVIRONMENT = "no environment"
+"""The `env.id` of a run that has only its data."""
 STATE = "state"
 """The part of a group's observation that shows the whole environment, and is only for critics."""
 

@@ -109,7 +109,11 @@ class GradientAlgorithm(nn.Module, Algorithm):
     def make_learner(cls, setup: Setup) -> Learner:
         algorithm = cls._build(setup)
         keep_targets_in_evaluation_mode(algorithm)
-        return GradientLearner(algorithm)
+        return cls.learner_class()(algorithm)
+
+    @classmethod
+    def learner_class(cls) -> type[GradientLearner]:
+        return GradientLearner
 
     @classmethod
     def make_agent(cls, setup: Setup) -> Agent:

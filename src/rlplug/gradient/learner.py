@@ -6,11 +6,13 @@ from contextlib import ExitStack, closing
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlplug.contracts.buffer import CountsSteps, MayBeLeftOut, RelabelsGoals
 from rlplug.contracts.collector import Collector, CollectorTask
+from rlplug.contracts.experience import Experience
 from rlplug.contracts.learner import Learner, Served
 from rlplug.contracts.model import Model
 from rlplug.contracts.report import Report
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from rlplug.gradient.algorithm import GradientAlgorithm
 
 INSPECTION_PERIOD = 1000
+SAMPLED_STEPS, SAMPLED_IMAGES = 100_000, 1000
 CHECKED = {
     ("next", "reward"): "a reward",
     "observation": "an observation",
@@ -123,11 +126,10 @@ class GradientLearner(Learner):
         team, collector = self.setup.team, self.collector
         in_lockstep = team.size if team.average else 1
         taken = 0
-        if self._may_have_changed:
-            self._look()
+        if self.setup.recipe.data and not self.own_steps and not len(self.buffer):
+            self._fill_buffer(self.setup.experience())
         while taken < steps:
-            for schedule in self._schedules:
-                schedule.move_to(now + taken * in_lockstep)
+            self.move_schedules(now + taken * in_lockstep)
             if not team.all_agree(collector.fill(team.is_stopping)):
                 break
             collected = collector.collect()
@@ -161,6 +163,36 @@ class GradientLearner(Learner):
             for mirror in self._learned.mirrors:
                 mirror.push()
         return taken
+
+    def move_schedules(self, steps: int) -> None:
+        """Before each round of learning. It also takes in what callbacks have changed."""
+        if self._may_have_changed:
+            self._look()
+        for schedule in self._schedules:
+            schedule.move_to(steps)
+
+    def fit_statistics(self, experience: Experience) -> None:
+        """Gives those normalisers that have seen nothing the statistics of recorded steps."""
+        for mirror in self._learned.mirrors:
+            mirror.pull()
+        count = min(len(experience), SAMPLED_IMAGES if self.setup.spaces.has_images else SAMPLED_STEPS)
+        sample = experience.steps(np.arange(count) * len(experience) // count)
+        for normalizer in (it for it in self._normalizers if not it.count):
+            normalizer.observe(sample[:, None] if normalizer.is_image else sample[None], self.setup.team)
+        if (
+            (rewards := self.algorithm.reward_scale) is not None
+            and not rewards.count
+            and experience.has_rewards
+        ):
+            rewards.fit(experience.rewards, experience.is_first)
+        for mirror in self._learned.mirrors:
+            mirror.push()
+
+    def _fill_buffer(self, experience: Experience) -> None:
+        self.fit_statistics(experience)
+        for segment in experience.segments(self.collector.num_envs):
+            self.buffer.extend(segment)
+            self.setup.team.is_stopping()  # shows that it has not hung
 
     def _due_for_statistics(self, batch: TensorDictBase) -> TensorDictBase | None:
         if not self._normalizers and self.algorithm.reward_scale is None:

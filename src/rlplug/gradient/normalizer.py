@@ -156,6 +156,12 @@ class RewardScale(nn.Module):
     def forward(self, reward: Tensor) -> Tensor:
         return (reward / self.scale).clamp(-REWARD_LIMIT, REWARD_LIMIT)
 
+    def fit(self, rewards: Array, starts: Array) -> None:
+        """Takes its statistics from recorded steps, in their order."""
+        sums = _discounted_sums(rewards[None].astype(np.float64), ~starts[None] * self.gamma, np.zeros(1))
+        self.square.fill_(np.square(sums).mean())
+        self.count.fill_(sums.size)
+
     def observe(self, batch: TensorDictBase, team: Team) -> None:
         rewards, starts = (batch[key].numpy(force=True)[..., 0] for key in (("next", "reward"), "is_init"))
         limit = REWARD_SPIKE * float(self.square) ** 0.5 if self.count else 0

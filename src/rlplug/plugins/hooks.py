@@ -13,6 +13,7 @@ from rlplug.plugins.records import (
     CollectorPlugin,
     CommandPlugin,
     CompilerPlugin,
+    DataPlugin,
     EnvironmentPlugin,
     MemoryPlugin,
     NetworkPlugin,
@@ -48,6 +49,9 @@ class Hooks:
 
     @_hookspec
     def rlplug_buffers(self) -> Iterable[BufferPlugin] | None: ...
+
+    @_hookspec
+    def rlplug_datasets(self) -> Iterable[DataPlugin] | None: ...
 
     @_hookspec
     def rlplug_runners(self) -> Iterable[RunnerPlugin] | None: ...

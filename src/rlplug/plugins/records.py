@@ -93,6 +93,15 @@ class BufferPlugin(Plugin):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DataPlugin(Plugin):
+    """Implemented by a `DataSource`."""
+
+    kind = "dataset"
+    suits: Callable[[str], int] = lambda path: 0
+    """How well it suits a path. The highest score above 0 serves a recipe that names no plugin."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class CollectorPlugin(Plugin):
     """Implemented by a `Collector`."""
 
@@ -140,6 +149,7 @@ RECORDS: tuple[type[Plugin], ...] = (
     AddonPlugin,
     CollectorPlugin,
     BufferPlugin,
+    DataPlugin,
     RunnerPlugin,
     CompilerPlugin,
     CommandPlugin,

@@ -84,6 +84,8 @@ class Draft:
     origins: dict[str, str] = field(default_factory=dict)
     registry: Registry = field(default_factory=installed)
     env_function: Callable[..., Any] | None = None
+    is_cloned: bool = False
+    """See `Task`."""
 
     @property
     def dotted_keys(self) -> list[str]:

@@ -10,6 +10,7 @@ import tomli_w
 from pydantic_core import to_jsonable_python
 
 from rlplug.contracts.report import FIRST_COLUMNS
+from rlplug.contracts.settings import NO_ENVIRONMENT
 from rlplug.plugins.registry import Entry, Registry
 from rlplug.recipe.tables import CurriculumSettings, EvaluationSettings, RunSettings, TrainerSettings
 
@@ -41,6 +42,7 @@ class Recipe:
     critic: Choice | None
     collector: Choice | None
     buffer: Choice | None
+    data: Choice | None
     runner: Choice
     evaluation: EvaluationSettings
     trainer: TrainerSettings
@@ -71,6 +73,10 @@ class Recipe:
     def learners_per_node(self) -> int:
         """Of learners that are elsewhere, one is taken to need no more than this machine has."""
         return 1 if self.remote_cores else max(self.learners // self.trainer.num_nodes, 1)
+
+    @property
+    def has_environment(self) -> bool:
+        return bool(self.env.settings.id != NO_ENVIRONMENT)
 
     @property
     def target(self) -> float | None:

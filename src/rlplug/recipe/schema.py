@@ -13,6 +13,7 @@ KINDS = {
     "critic": "network",
     "collector": "collector",
     "buffer": "buffer",
+    "data": "dataset",
     "runner": "runner",
 }
 UNSET = {"const": "none"}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rlplug.contracts.environment import EnvironmentSource, VectorEnv, make_bound
+from rlplug.contracts.experience import Experience
 from rlplug.contracts.learner import Learner, Team
 from rlplug.contracts.spaces import Spaces
 from rlplug.recipe.devices import prepare_cuda
@@ -74,6 +75,14 @@ class Setup:
                 "env.num_envs",
             )
         return env
+
+    def experience(self) -> Experience:
+        """What `[data]` names."""
+        data = self.recipe.data
+        assert data is not None
+        if self.spaces.before_transforms or self.memory_size or self.spaces.groups:
+            raise UserError("cannot go with transforms, a memory or several agents", "data.path")
+        return data.load()(data.settings).read(self.spaces)
 
     def make_learner(self, team: Team) -> Learner:
         """Builds one learner, and gives this process its threads and its random state."""

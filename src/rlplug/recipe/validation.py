@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlplug.contracts.settings import GradientSettings, SeveralAgentsSettings, Task
+from rlplug.contracts.settings import NO_ENVIRONMENT, GradientSettings, SeveralAgentsSettings, Task
 from rlplug.plugins.registry import Entry, PluginSource, installed
 from rlplug.recipe.checking import blame, inner_choice, table_settings
 from rlplug.recipe.files import Draft, locate, merged
@@ -66,6 +66,7 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
             advice = suggest(name, [*TABLE_NAMES, *commands])
             raise UserError(f"{draft.origin(name)}: [{name}]: unknown table. {advice}")
     algorithm = _named(draft, "algorithm", {})
+    data = _data(draft, algorithm.plugin)
     env = _environment(draft)
     needs: Any = algorithm.plugin
     offers: Any = env.plugin
@@ -76,7 +77,7 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
         uses = merged(uses, {"env": {"state": True}})
     defaults = merged(offers.defaults, uses)
     _refuse_unused_tables(draft, needs, uses)
-    entries = {"algorithm": algorithm, "env": env}
+    entries = {"algorithm": algorithm, "env": env} | ({"data": data} if data else {})
     for table in ("collector", "buffer", "runner"):
         if table in uses or table == "runner":
             entries[table] = _named(draft, table, defaults)
@@ -89,7 +90,7 @@ def validate(draft: Draft, spaces: "Spaces | None" = None) -> Recipe:
             else {}
         )
         read = spaces_read(draft, spaces, "network", "critic")
-        task, suited = Task(read, run.horizon or run.steps, {}), dict[str, Any]()
+        task, suited = Task(read, run.horizon or run.steps, {}, draft.is_cloned), dict[str, Any]()
         for entry in filter(None, (entries.get("buffer"), algorithm)) if run.defaults == "suited" else ():
             # The buffer's come first, and the algorithm takes them as given.
             given = {
@@ -161,6 +162,8 @@ def _check_limits(recipe: Recipe) -> None:
     run, evaluation = recipe.run, recipe.evaluation
     if run.steps is None and run.minutes is None and recipe.target is None:
         raise UserError("needs a limit. Set run.steps, run.minutes or run.target_return", "run")
+    if not recipe.has_environment and recipe.target is not None:
+        raise UserError("needs an environment to be evaluated in", "run.target_return")
     if evaluation.period == 0 and recipe.target is not None:
         raise UserError("is 0, so no evaluation would ever see the target reached", "evaluation.period")
     if run.target_return is not None and (
@@ -227,12 +230,21 @@ def evaluation_env_settings(recipe: Recipe, draft: Draft) -> Any:
     return settings
 
 
+def environment_alone(draft: Draft) -> "EnvironmentSource":
+    """For a draft that has only `[env]`."""
+    entry = _environment(draft)
+    given = {key: it for key, it in draft.tables["env"].items() if key != "name"}
+    settings = table_settings(draft, "env", entry.plugin.settings, given, {})
+    with blame(draft, "env.id"):
+        return entry.plugin.load()(settings, *filter(None, [draft.env_function]))
+
+
 def make_source(draft: Draft, recipe: Recipe, settings: Any) -> "EnvironmentSource":
     return recipe.env.load()(settings, *filter(None, [draft.env_function]))
 
 
 def _named(draft: Draft, table: str, defaults: Mapping[str, Any]) -> Entry:
-    kind = "environment" if table == "env" else table
+    kind = {"env": "environment", "data": "dataset"}.get(table, table)
     given = draft.tables.get(table, {})
     name = given.get("name", defaults.get(table, {}).get("name"))
     with blame(draft, f"{table}.name"):
@@ -240,6 +252,26 @@ def _named(draft: Draft, table: str, defaults: Mapping[str, Any]) -> Entry:
             names = (entry.plugin.name for entry in draft.registry.of_kind(kind))
             raise UserError(f"missing. {suggest('', names, listed=40)}")
         return draft.registry.find(kind, str(name))
+
+
+def _data(draft: Draft, algorithm: Any) -> Entry | None:
+    table, use = draft.tables.get("data"), algorithm.settings.uses_data
+    with blame(draft, "data.path"):
+        if not table and use != "only":
+            return None
+        if use == "never":
+            raise UserError(
+                f"{algorithm.name} learns only from its own play. Clone the data first, for run.init_from."
+            )
+        if not table or not isinstance(path := table.get("path"), str):
+            raise UserError(
+                f"should name the data that {algorithm.name} learns from, in quotes, under [data]"
+            )
+        if "id" not in draft.tables.get("env", {}):
+            draft.override("env.id", NO_ENVIRONMENT, draft.source)
+        if "name" not in table:
+            return draft.registry.best("dataset", lambda plugin: plugin.suits(path), repr(path))
+    return _named(draft, "data", {})
 
 
 def _environment(draft: Draft) -> Entry:

@@ -23,7 +23,7 @@ from rlplug.system.errors import UserError
 from rlplug.system.randomness import private_randomness
 
 ONLY_FOR_TRAINING = re.compile(
-    r"(collector|buffer|runner|curriculum)\..*|run\.(steps|minutes|target_return|init_from)"
+    r"(collector|buffer|runner|curriculum|data)\..*|run\.(steps|minutes|target_return|init_from)"
     r"|evaluation\.(period|target)|algorithm\.(lr|optimizer|addons)"
 )
 
@@ -57,7 +57,7 @@ class SavedRun:
                 refuse(folder, files)
             self.draft.registry = asked.registry.including(files)
         for table, stored in contents["recipe"].items():
-            kind = {"env": "environment", "critic": "network"}.get(table, table)
+            kind = {"env": "environment", "critic": "network", "data": "dataset"}.get(table, table)
             for entry in self.draft.registry.of_kind(kind):
                 if entry.plugin.name == stored.get("name"):
                     self.draft.merge(
@@ -69,13 +69,16 @@ class SavedRun:
 
     def change(self, overrides: Mapping[str, Any], origin: str) -> None:
         """Before the agent is first used. The code that these name is the user's own choice."""
-        named, asked = self.recipe().named_code(), Draft(origin)
+        before, asked = self.recipe(), Draft(origin)
+        named, had_environment = before.named_code(), before.has_environment
         for key, value in overrides.items():
             value = os.fspath(value) if isinstance(value, Path) else value
             # Here there is only the evaluation's environment, so its own table must not have the last word.
             for own in [key, *[f"evaluation.{key}"] * (key.lower().partition(".")[0] == "env")]:
                 self.draft.override(own, value, origin)
             asked.override(key, value, origin)
+        if "id" in asked.tables.get("env", {}) and not had_environment:
+            self.draft.tables["env"].pop("name", None)
         changed = self.draft.tables.get("evaluation", {}).get("env", {})
         for key in [key for key, value in changed.items() if key == "name" or str(value).lower() == "none"]:
             del changed[key]

@@ -5,6 +5,7 @@ from typing import Any
 
 from rlplug.recipe.files import Draft
 from rlplug.recipe.model import Recipe
+from rlplug.recipe.setup import Setup
 from rlplug.runs.checkpoints import find_checkpoint, read_checkpoint
 from rlplug.system.errors import UserError
 
@@ -23,7 +24,10 @@ def inherit_settings(draft: Draft, recipe: Recipe, start: dict[str, Any]) -> Non
     Its normaliser is always needed, unless the line that names the source says otherwise.
     """
     origin, source = draft.origin("run.init_from"), start["recipe"]
+    draft.is_cloned = "data" in source and "buffer" not in source
     keys = {"algorithm": recipe.algorithm.settings.agent_keys, "network": ()}
+    if draft.is_cloned:  # whose policy does not depend on the rewards' units
+        keys["algorithm"] = tuple(it for it in keys["algorithm"] if it != "normalize_rewards")
     if "network" in recipe.algorithm.entry.plugin.defaults and "network" in source:  # type: ignore[attr-defined]
         name = source["network"]["name"]
         is_same_kind = str(draft.tables.get("network", {}).get("name", name)).lower() == name
@@ -38,7 +42,8 @@ def inherit_settings(draft: Draft, recipe: Recipe, start: dict[str, Any]) -> Non
                 draft.override(f"{table}.{key}", source[table][key], origin)
 
 
-def fitted(state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """An agent's state, for one that may differ in `normalize_rewards`, which leaves its policy as it is."""
+def fitted(setup: Setup, state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """An agent's state, for one that may differ in its algorithm and in `normalize_rewards`."""
+    state = setup.recipe.implementation().adapted(setup, state, own)
     scale = {key: state.get(key, value) for key, value in own.items() if key.startswith("reward_scale.")}
     return {key: value for key, value in state.items() if not key.startswith("reward_scale.")} | scale

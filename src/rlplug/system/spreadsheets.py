@@ -32,7 +32,7 @@ class Spreadsheet:
         key: str | None = None,
         is_growing: bool = False,
     ) -> None:
-        self.name, self.key, self._separator = str(path), key, ","
+        self.name, self.key, self.separator = str(path), key, ","
         self._has_decimal_comma, self._doubtful = False, ""
         self._rows = self._read(is_header, is_growing)
         self.where, self.header = next(self._rows)
@@ -46,7 +46,7 @@ class Spreadsheet:
             value = float(cell)
         except ValueError:
             value = self._spelt_otherwise(cell, where)
-        if self._separator != "," and POINT_IN_DOUBT.fullmatch(cell):
+        if self.separator != "," and POINT_IN_DOUBT.fullmatch(cell):
             self._doubtful = f"{where}: {cell}"
         if self._doubtful and self._has_decimal_comma:
             raise UserError(f"{self._doubtful} has a point, in a file with decimal commas", self.key)
@@ -57,7 +57,7 @@ class Spreadsheet:
     def _spelt_otherwise(self, cell: str, where: str) -> float:
         text = cell.replace("\u2212", "-").removesuffix("%").strip()
         if COMMA_IN_DOUBT.fullmatch(text):
-            if self._separator != ";":
+            if self.separator != ";":
                 meanings = f"{text.replace(',', '')} or {text.replace(',', '.')}"
                 raise UserError(f"{where}: {cell!r} could be {meanings}. Write one of those.", self.key)
         elif not POINT_IN_DOUBT.fullmatch(text) and (grouped := GROUPED.fullmatch(text)):
@@ -75,9 +75,9 @@ class Spreadsheet:
         try:
             with Path(self.name).expanduser().open(encoding="utf-8-sig", newline="") as file:
                 top = list(islice(file, MOST_LINES_ABOVE_HEADER))
-                above, self._separator = _find_header(top, is_header)
+                above, self.separator = _find_header(top, is_header)
                 lines = (it for it in chain(top[above:], file) if not is_growing or it[-1] in "\r\n")
-                reader, width = csv.reader(lines, delimiter=self._separator, skipinitialspace=True), 0
+                reader, width = csv.reader(lines, delimiter=self.separator, skipinitialspace=True), 0
                 for row in reader:
                     if not any(cells := _tidy(row, width)):
                         continue

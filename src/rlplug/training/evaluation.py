@@ -122,6 +122,10 @@ class Evaluator:
 def evaluate_saved(saved: SavedRun, on_frame: Any = None, rule: Any = None) -> Score:
     """With nothing changed, this repeats the run's final evaluation."""
     setup = Setup(recipe := saved.recipe(), saved.spaces)
+    if not recipe.has_environment:
+        raise UserError(
+            f"{saved.folder} has learned from data alone. Name an environment, with --set env.id=ID."
+        )
     rival = None if rule is None else Rule(saved.spaces.raw, rule)
     if rival and on_frame:
         raise UserError("A video shows the agent alone, so it cannot go with a rule.")

@@ -56,6 +56,8 @@ class Job:
     registry: Registry | None = None
     """The first rank's."""
     resumes: Past | None = None
+    adopts: dict[str, Any] | None = None
+    """An agent's state. The run then only saves and evaluates it."""
 
     def close(self) -> None:
         assert self.setup.environment is not None
@@ -137,9 +139,11 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
         if recipe.run.compile == "auto" and not why_large and setup.recipe.trainer.accelerator == "cpu":
             setup = _with(setup, "run", compile="trace")  # whose tape is faster than compiled code here
         setup = _with(setup, "env", groups=_groups(setup, batches, sample.steps_in_background))
+        if setup.recipe.data and setup.recipe.buffer and not is_resumed:
+            setup = _with_room_for_data(setup, "buffer.capacity" in given)
         memory = (algorithm.check_resources(setup) or 0) + least_memory(setup.recipe)
         if start is not None:
-            _require_fit(agent, start)
+            _require_fit(setup, agent, start)
     history = {
         "plugin_files": [str(source) for source in draft.registry.given if isinstance(source, Path)],
         "given": given,
@@ -149,9 +153,20 @@ def _resolve(draft: Draft, recipe: Recipe, source: EnvironmentSource, past: Spac
     return Job(setup, agent, evaluation_source, history, memory, draft.registry)
 
 
-def _require_fit(agent: Agent, start: dict[str, Any]) -> None:
+def _with_room_for_data(setup: Setup, is_given: bool) -> Setup:
+    experience, capacity = setup.experience(), dict(setup.recipe.buffer.settings).get("capacity")  # type: ignore[union-attr]
+    if not experience.has_rewards:
+        raise UserError("has no rewards, which a buffer needs", "data.path")
+    if is_given and (capacity or 0) < len(experience):
+        raise UserError(f"should hold the data's {len(experience):,} steps", "buffer.capacity")
+    return (
+        setup if is_given or capacity is None else _with(setup, "buffer", capacity=capacity + len(experience))
+    )
+
+
+def _require_fit(setup: Setup, agent: Agent, start: dict[str, Any]) -> None:
     try:
-        agent.load_state_dict(fitted(start["agent"], agent.state_dict()))
+        agent.load_state_dict(fitted(setup, start["agent"], agent.state_dict()))
     except (RuntimeError, ValueError, KeyError) as error:
         raise UserError(f"its agent has another network: {error}", "run.init_from") from error
 
@@ -197,10 +212,13 @@ def _with_periods(recipe: Recipe, is_resumed: bool) -> Recipe:
     )
     horizon = run.horizon if is_resumed else run.horizon or run.steps
     run = run.model_copy(update={"horizon": horizon, "log_period": log_period})
+    if not recipe.has_environment:
+        evaluation = evaluation.model_copy(update={"period": 0})
     if evaluation.period is None:
         tenth = (run.steps or 0) // 10 if recipe.target is None else 0
+        least = 1000 if recipe.algorithm.settings.uses_data == "only" else 10_000  # a step is then an update
         evaluation = evaluation.model_copy(
-            update={"period": max(tenth, 10_000, log_period if not run.log_period else 0)}
+            update={"period": max(tenth, least, log_period if not run.log_period else 0)}
         )
     return replace(recipe, run=run, evaluation=evaluation)
 

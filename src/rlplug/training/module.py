@@ -17,6 +17,7 @@ from rlplug.contracts.learner import Learner, Team
 from rlplug.contracts.model import Model
 from rlplug.contracts.report import Report
 from rlplug.contracts.runner import Runner
+from rlplug.recipe.setup import Setup
 from rlplug.runs import learner_state
 from rlplug.runs.checkpoints import checkpoint_path
 from rlplug.runs.saved_run import pack_agent
@@ -87,7 +88,9 @@ class Training(LightningModule):
         self.runner.start(self.job.setup.make_learner, rank)
         self._learners = len(self.runner.visit(lambda *_: None))
         if self.recipe.run.init_from is not None and not self.is_resuming:
-            self.runner.visit(partial(_start_from, self.recipe.run.init_from))
+            self.runner.visit(partial(_start_from, replace(self.job.setup, environment=None)))
+        if (state := self.job.adopts) is not None:
+            self.runner.visit(lambda learner, _: learner.load_agent_state(state))
         if self._curriculum:
             self._curriculum.apply()
         self._hold(self.runner.model_for_callbacks())
@@ -136,7 +139,7 @@ class Training(LightningModule):
         if self._callbacks and self._model:
             self._model.take_in_changes()
             self._model.hide()
-        if self.is_resuming:
+        if self.is_resuming or self.job.adopts:
             steps, report = self.steps, Report(finished=self.report.finished)
         else:
             steps, report = self.runner.advance(self.steps, until)
@@ -168,6 +171,7 @@ class Training(LightningModule):
                 )
         causes = {
             "signal": self.signal,
+            "import": self.job.adopts,
             "convergence": self.report.finished,
             "run.steps": steps >= (run.steps or math.inf),
             "run.minutes": self.seconds >= 60 * (run.minutes or math.inf),
@@ -265,5 +269,6 @@ class Training(LightningModule):
         return shares
 
 
-def _start_from(init_from: str, learner: Learner, index: int) -> None:
-    learner.load_agent_state(fitted(read_start(init_from)["agent"], learner.agent_state()))
+def _start_from(setup: Setup, learner: Learner, index: int) -> None:
+    start = read_start(str(setup.recipe.run.init_from))
+    learner.load_agent_state(fitted(setup, start["agent"], learner.agent_state()))

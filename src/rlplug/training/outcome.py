@@ -21,7 +21,7 @@ from rlplug.training.score import Score
 LIBRARIES = ("rlplug", "torch", "torchrl", "tensordict", "lightning", "gymnasium", "numpy")
 
 
-def record_result(training: Training, score: Score, best_steps: int) -> None:
+def record_result(training: Training, score: Score | None, best_steps: int) -> None:
     job, folder = training.job, training.folder
     assert job.agent is not None and folder is not None
     for name, content in job.agent.files(job.evaluation_source).items():
@@ -31,12 +31,20 @@ def record_result(training: Training, score: Score, best_steps: int) -> None:
         with replacing(folder / name) as file:
             file.writelines(content)
     is_cut_short = training.recipe.algorithm.load().converges and not training.report.finished
-    outcome = {f"eval_{key}": it for key, it in score.to_json().items()} | {"best_steps": best_steps}
+    outcome = {f"eval_{key}": it for key, it in (score.to_json() if score else {}).items()}
+    last = (
+        {key: it for row in RunRecord(folder).metrics[-1:] for key, it in row.items()}
+        if score is None
+        else {}
+    )
+    outcome |= {key: it for key, it in last.items() if key.startswith("held_out_")} | {
+        "best_steps": best_steps
+    }
     status = "unconverged" if is_cut_short else "finished"
     write_summary(folder, _summary(training, status, training.ended_by or "callback", outcome))
 
 
-def show_result(training: Training, run: RunRecord, score: Score) -> None:
+def show_result(training: Training, run: RunRecord, score: Score | None) -> None:
     summary = run.summary
     table, _, key = summary["ended_by"].partition(".")
     if key:
@@ -47,7 +55,16 @@ def show_result(training: Training, run: RunRecord, score: Score) -> None:
     say(f"Trained for {training.steps:,} steps in {training.seconds:,.1f} s, until {cause}.")
     if summary["status"] == "unconverged":
         say("It has not converged, so its values and policy may be far off. Resume it with a higher limit.")
-    say(f"The best agent is from step {summary['best_steps']:,}.\nEvaluated return: {score}")
+    if score is None:
+        fit = [
+            f"{key[9:].replace('_', ' ')} {it:.3g}"
+            for key, it in summary.items()
+            if key.startswith("held_out_")
+        ]
+        say(f"On held-out episodes: {', '.join(fit) or 'none were held out'}.")
+        say("That is a fit to the data. Only an environment can show what the agent would earn.")
+    else:
+        say(f"The best agent is from step {summary['best_steps']:,}.\nEvaluated return: {score}")
     for finding in run.findings(training.job.registry):
         say(f"\n{wrapped(finding)}\n")
     say(f"Run folder: {run.path}")

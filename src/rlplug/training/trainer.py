@@ -68,7 +68,9 @@ def train(
             best = read_checkpoint(find_checkpoint(training.folder, None))
             job.agent.load_state_dict(best["agent"])
             evaluator.agent.load_state_dict(best["agent"])
-            score = evaluator.beside_random(evaluator.final_score(evaluator.agent, poll), poll)
+            score = None
+            if training.recipe.has_environment:
+                score = evaluator.beside_random(evaluator.final_score(evaluator.agent, poll), poll)
             record_result(training, score, best["steps"])
         except BaseException as error:
             if isinstance(error, OSError):

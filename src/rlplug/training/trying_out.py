@@ -24,6 +24,11 @@ STEPS_THAT_SHOW_SETS = 300
 def find_spaces(draft: Draft, source: EnvironmentSource, past: Spaces | None) -> tuple[VectorEnv, Spaces]:
     """A sample of the environment, and what the algorithm will see of it. `past` is what it saw before."""
     recipe = validate(draft)
+    if not recipe.has_environment:
+        with blame(draft, "env.id"):
+            if recipe.data is None or (recipe.algorithm.settings.uses_data != "only" and recipe.network):
+                raise UserError(f"is missing, and {recipe.algorithm.name} needs an environment to play in")
+            source.follow_spaces(past or recipe.data.load()(recipe.data.settings).spaces())
     with blame(draft, "env.id"):
         sample, origin = try_out(source, finds_origin=past is None, recipe=recipe)
         if past is not None:
