@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlplug import Agent, Arrays, Spaces, TrainingError, UserError, import_named, load
+from rlplug import Agent, Array, Arrays, Spaces, TrainingError, UserError, import_named, load
 from rlplug_gymnasium.agents.play import Arrival
 from rlplug_gymnasium.agents.roster import Roster, view
 from rlplug_gymnasium.copies import MASK, encode_mask
@@ -28,9 +29,22 @@ def encode(spaces: Spaces, members: Sequence[Any], arrivals: Sequence[Arrival]) 
                 raise TrainingError(f"For the agent {arrival.agent!r}, {error}") from None
         raise
     if spaces.masked:
-        masks = [encode_mask(spaces, f"The agent {it.agent!r}", it.mask, it.has_ended) for it in arrivals]
-        arrays[MASK] = np.array(masks)
+        arrays[MASK] = _masks(spaces, arrivals)
     return arrays
+
+
+def _masks(spaces: Spaces, arrivals: Sequence[Arrival]) -> Array:
+    if spaces.action_kind == "discrete":  # all at once, unless one is wrong
+        anything = np.ones(spaces.action_counts, bool)
+        masks = [
+            anything if it.mask is None or (it.has_ended and not np.any(it.mask)) else it.mask
+            for it in arrivals
+        ]
+        with suppress(ValueError):
+            return spaces.actions.encode_masks(np.array(masks))
+    return np.array(
+        [encode_mask(spaces, f"The agent {it.agent!r}", it.mask, it.has_ended) for it in arrivals]
+    )
 
 
 class AgentPlayer:
