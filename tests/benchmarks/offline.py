@@ -34,6 +34,8 @@ def record(task, folder):
             teacher, STEPS_OF_A_STAGE, checkpoint="latest", deterministic=False, seed=index * 1000
         )
     sets = {"mixed": mixed, "expert": played(teacher, 4 * STEPS_OF_A_STAGE, seed=10**6)}
+    for name in sets:
+        (folder / name).mkdir()
     return {name: fmean(write(folder / name, name, it)) for name, it in sets.items()}
 
 

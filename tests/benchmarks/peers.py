@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import gymnasium
 import numpy as np
@@ -83,6 +84,21 @@ def sb3_env(env):
     return Atari()
 
 
+def extractor_of(module):
+    """The recipe's module as all of SB3's network: one for the actor, and one for the critic."""
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+    class Extractor(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, module["units"])
+            self.module = resolve_name(module["name"])(module["units"])
+
+        def forward(self, observations):
+            return self.module(**observations)
+
+    return {"features_extractor_class": Extractor, "share_features_extractor": False, "net_arch": []}
+
+
 def sb3(recipe, watch, package="stable_baselines3"):
     from stable_baselines3.common.callbacks import BaseCallback
 
@@ -101,6 +117,11 @@ def sb3(recipe, watch, package="stable_baselines3"):
         if cells := recipe["network"]["lstm"]:
             recurrent = import_module("sb3_contrib").RecurrentPPO
             make = partial(recurrent, "MlpLstmPolicy", policy_kwargs={"lstm_hidden_size": cells})
+        elif module := recipe["network"].get("module"):
+            make = partial(make, policy_kwargs=extractor_of(module))
+        elif critic := recipe.get("critic"):
+            sizes = {"pi": recipe["network"]["hidden"], "vf": critic["hidden"]}
+            make = partial(make, policy_kwargs={"net_arch": sizes})
         model = make(batch_size=settings["batch_size"], **schedule, **common)
     elif settings["name"] == "td3":
         sizes = {
@@ -119,8 +140,11 @@ def sb3(recipe, watch, package="stable_baselines3"):
             learning_starts=settings["learning_starts"],
             target_update_interval=settings["target_period"],
             exploration_fraction=settings["exploration_steps"] / watch.steps,
-            policy_kwargs={"net_arch": recipe["network"]["hidden"]} if policy == "MlpPolicy" else None,
+            policy_kwargs={"net_arch": recipe["network"]["hidden"]} if policy != "CnnPolicy" else None,
             **common,
+            **{"replay_buffer_class": library.HerReplayBuffer}
+            if recipe["buffer"]["name"] == "hindsight"
+            else {},
             **{"n_steps": settings["n_step"]} if settings["n_step"] > 1 else {},
         )
 

@@ -20,8 +20,10 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import rlplug
+from rlplug_gymnasium import examples
 
 ROOT = Path(__file__).parents[2]
+ENCODER = "rlplug_gymnasium.examples:Encoder"
 QUIET = {"evaluation": {"period": 0, "episodes": 1, "max_steps": 1}, "trainer.accelerator": "cpu"}
 
 
@@ -43,6 +45,8 @@ class Slow(CartPoleEnv):
 
 
 gymnasium.register("Parts-v0", Parts, max_episode_steps=500)
+gymnasium.register("Bits-v0", examples.BitFlipping)
+gymnasium.register("Split-v0", examples.SplitCartPole)
 gymnasium.register("Slow-v0", Slow, max_episode_steps=500)
 
 
@@ -56,7 +60,7 @@ def ppo(steps, envs=8, **changes):
 
 
 def dqn(**changes):
-    return recipe("dqn", 6000, algorithm__learning_starts=100, **changes)
+    return recipe("dqn", 6000, **{"algorithm__learning_starts": 100} | changes)
 
 
 def wide(name, steps, width, **changes):
@@ -90,6 +94,51 @@ TRAINING = {
         False,
     ),
     "dqn, n-step": ("steps", (3, 30), lambda n: dqn(algorithm__n_step=n), True),
+    "dqn, hindsight": (
+        "bits",
+        (10, 100),
+        lambda n: dqn(
+            env__id="Bits-v0",
+            env__kwargs={"bits": n},
+            buffer__name="hindsight",
+            algorithm__learning_starts=500,
+        ),
+        True,
+    ),
+    "ppo, your own module": (
+        "units",
+        (64, 640),
+        lambda n: ppo(16_384, env__id="Split-v0", network__module={"name": ENCODER, "units": n}),
+        True,
+    ),
+    "ppo, a critic of its own": ("units", (64, 200), lambda n: ppo(16_384, critic__hidden=[n, n]), True),
+    "ppo with a GRU": (
+        "cells",
+        (64, 200),
+        lambda n: ppo(8192, network__memory={"name": "gru", "size": n}),
+        False,
+    ),
+    "dqn with a GRU": ("cells", (64, 200), lambda n: dqn(network__memory={"name": "gru", "size": n}), False),
+    "ppo with rnd": (
+        "units",
+        (64, 200),
+        lambda n: ppo(16_384, algorithm__addons="rnd", network__hidden=[n, n]),
+        False,
+    ),
+    "ppo on text and a set": (
+        "places",
+        (10, 100),
+        lambda n: ppo(8192, env__id="rlplug_gymnasium.examples:Depot", env__largest_set=n),
+        False,
+    ),
+    "ppo, vectorized": (
+        "copies",
+        (256, 2560),
+        lambda n: ppo(
+            8 * 32 * n, n, env__vectorized=True, algorithm__segment_steps=32, algorithm__batch_size=256
+        ),
+        False,
+    ),
     "ppo, few copies": ("copies", (1, 10), lambda n: ppo(10_240, n), True),
     "ppo, many copies": ("copies", (256, 2560), lambda n: ppo(32 * n, n, algorithm__segment_steps=8), True),
     "ppo, 2 ms a step in subprocesses": (
@@ -142,6 +191,16 @@ def acting(is_ours, calls, folder):
     return rate(calls, lambda: [act(observation) for _ in range(calls)])
 
 
+def acting_for_many(is_ours, rows, folder):
+    act = (
+        rlplug.run({}, ppo(1024), out=folder / "run", quiet=True).agent.act_many
+        if is_ours
+        else partial(sb3_model().predict, deterministic=True)
+    )
+    observations = np.random.default_rng(0).normal(size=(rows, 4)).astype(np.float32)
+    return rate(20 * rows, lambda: [act(observations) for _ in range(20)])
+
+
 def evaluating(is_ours, episodes, folder):
     """On MountainCar, where an untrained agent's episodes all have 200 steps. Ours also opens the run."""
     if is_ours:
@@ -173,6 +232,7 @@ def reporting(is_ours, runs, folder):
 
 OTHERS = {
     "`agent.act`": ("calls", (2000, 20_000), acting, True),
+    "`agent.act_many`": ("rows", (10_000, 100_000), acting_for_many, True),
     "evaluation": ("episodes", (10, 100), evaluating, True),
     "a report's page": ("runs", (100, 1000), reporting, False),
 }

@@ -1,6 +1,7 @@
 """Every recipe that ships is run for a few steps, and then continued."""
 
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +9,15 @@ import rlplug
 from rlplug.recipe.files import bundled_recipes
 
 TOO_LARGE = ("games/alphazero-go-19x19-paper",)
-SHORT = {"run.target_return": None, "run.compile": "off", "run.horizon": 10**6, "trainer.accelerator": "cpu"}
+NEEDS = {"LunarLander": "Box2D", "MiniGrid": "minigrid", "Panda": "panda_gym"}
+NEEDS |= dict.fromkeys(("Hopper", "Walker", "Cheetah"), "mujoco")
+SHORT = {
+    "evaluation.target": None,
+    "run.target_return": None,
+    "run.compile": "off",
+    "run.horizon": 10**6,
+    "trainer.accelerator": "cpu",
+}
 SHORT |= {"evaluation.episodes": 1, "evaluation.max_steps": 2, "trainer.precision": "32-true"}
 
 
@@ -16,11 +25,19 @@ SHORT |= {"evaluation.episodes": 1, "evaluation.max_steps": 2, "trainer.precisio
 @pytest.mark.parametrize("name", sorted(bundled_recipes().keys() - {*TOO_LARGE}))
 def test_a_bundled_recipe_resumes_and_logs_only_what_its_plugins_list(name):
     tables = rlplug.read_recipe(name)
-    if any(it in tables["env"]["id"] for it in ("LunarLander", "Hopper", "Walker", "Cheetah")):
-        pytest.importorskip("Box2D" if "Lunar" in tables["env"]["id"] else "mujoco")
+    env = tables.get("env", {"id": ""})
+    for word, package in NEEDS.items():
+        if word in env["id"]:
+            pytest.importorskip(package)
     small = {"runner.workers": 1} if "workers" in tables.get("runner", {}) else {}
     small |= {"buffer.capacity": 2000} if "capacity" in tables.get("buffer", {}) else {}
-    small |= {"env.num_envs": 2} if "num_envs" in tables["env"] else {}
+    small |= {"env.num_envs": 2} if "num_envs" in env else {}
+    small |= {"algorithm.iterations": 2} if name == "fitted-q" else {}
+    if "env" not in tables:
+        Path("log.csv").write_text(
+            "obs_0,action,reward\n" + "".join(f"{it},{it / 7},1\n" for it in range(20))
+        )
+        small |= {"data.path": "log.csv"}
     changes = SHORT | small | {"run.steps": 2}
     first = rlplug.run(name, changes, out="run", quiet=True).summary
     second = rlplug.run(name, changes | {"run.steps": first["steps"] + 1}, out="run", resume=True, quiet=True)

@@ -68,6 +68,6 @@ def test_continuous_actions_are_scaled_to_their_bounds():
     assert np.array(actions).tolist() == [[10, -7], [17.5, 0], [20, 7]]
 
 
-def test_a_space_with_no_fixed_size_is_refused():
-    with pytest.raises(UserError, match="holds Text"):
-        Spaces(spaces.Dict(mission=spaces.Text(9)), spaces.Discrete(2))
+def test_a_space_with_no_encoding_is_refused():
+    with pytest.raises(UserError, match="Graph"):
+        Spaces(spaces.Dict(roads=spaces.Graph(spaces.Discrete(2), None)), spaces.Discrete(2))

@@ -127,6 +127,9 @@ OTHER_VALUES = {
     "algorithm__normalize_rewards": True,
     "algorithm__initial_std": 0.5,
     "algorithm__longest_hold": 9,
+    "algorithm__addons": ["rnd"],
+    "algorithm__squashed_mean": True,
+    "algorithm__policy_starts": 100,
     "network__init": "uniform",
     "algorithm__variance": "softplus",
     "network__hidden": [],
@@ -148,6 +151,8 @@ def test_every_setting_changes_what_is_learned(make_learner):
     assert {f"algorithm__{key}" for key in ActorCriticSettings.model_fields} - OTHER_VALUES.keys() == {
         "algorithm__exploration_steps",
         "algorithm__bounds_weight",
+        "algorithm__lr_steps",
+        "algorithm__least_std",
     }
     usual = result()
     assert result() == usual

@@ -29,6 +29,7 @@ def make_buffer(settings, envs=1, n_step=1, stack=1, depth=1, horizon=1000):
             env=SimpleNamespace(settings=SimpleNamespace(num_envs=envs)), run=SimpleNamespace(horizon=horizon)
         ),
         team=rlplug.Team(),
+        memory_size=0,
     )
     return (PrioritizedBuffer if isinstance(settings, PrioritizedSettings) else UniformBuffer)(
         settings, setup

@@ -77,8 +77,6 @@ def test_what_cannot_work_is_refused(make_setup, register):
     unbounded = {"observation_space": spaces.Discrete(2), "action_space": spaces.Box(-np.inf, np.inf, (1,))}
     with pytest.raises(rlplug.UserError, match="sac needs finite bounds"):
         make_setup(algorithm__name="sac", env__id=register(**unbounded, target=0))
-    with pytest.raises(rlplug.UserError, match="cannot train an LSTM"):
-        make_setup(algorithm__name="td3", env__id="Pendulum-v1", network__lstm=4)
 
 
 @pytest.mark.slow

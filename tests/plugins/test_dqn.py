@@ -375,7 +375,6 @@ def test_every_switch_changes_what_is_learned(make_learner):
     ("changes", "expected"),
     [
         ({"env__id": "Pendulum-v1"}, "dqn cannot take the continuous actions.*These can: a2c, a3c"),
-        ({"network__lstm": 8}, "network.lstm: dqn learns from single transitions"),
         ({"algorithm__double": True, "algorithm__target_period": 0}, "double needs a target network"),
         ({"algorithm__pop_art_rate": 0.1, "runner__name": "hogwild"}, "asynchronous workers would undo"),
         ({"algorithm__name": "async-q", "algorithm__replay": True}, "has no buffer"),

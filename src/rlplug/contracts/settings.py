@@ -10,7 +10,6 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -54,7 +53,7 @@ class Task(NamedTuple):
     @property
     def num_envs(self) -> int:
         """The parallel environments that the recipe asks for, or 1."""
-        return int(self.given.get("env.num_envs", 1))
+        return int(self.given.get("env.num_envs") or 1)
 
     @property
     def is_wide(self) -> bool:
@@ -252,7 +251,7 @@ class NetworkSettings(Settings):
     memory: Named | None = None
     """A recurrent layer after the last one: "gru", "lstm", a plugin's name, or a table with such a `name`
     and its settings, such as `size`."""
-    lstm: NonNegativeInt = 0
+    lstm: Annotated[int, Field(ge=0, le=65_536)] = 0
     """Short for an "lstm" memory of this size; 0 for none."""
     normalize: bool | Literal["vectors"] = False
     """Standardise observations with running statistics, which are saved with the agent. "vectors" leaves

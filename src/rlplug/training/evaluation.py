@@ -130,7 +130,8 @@ def evaluate_saved(saved: SavedRun, on_frame: Any = None, rule: Any = None) -> S
     if rival and on_frame:
         raise UserError("A video shows the agent alone, so it cannot go with a rule.")
     source = saved.source(recipe, evaluation_env_settings(recipe, saved.draft))
-    source = SoleInstance(source) if recipe.env.settings.single_instance and not on_frame else source
+    if recipe.env.settings.single_instance and recipe.env.settings.num_envs > 1 and not on_frame:
+        source = SoleInstance(source)  # the whole batch, as in the run
     with closing(source), closing(Evaluator(setup, source, on_frame)) as evaluator:
         with blame(saved.draft, "env.id"):
             evaluator.open()
