@@ -104,6 +104,7 @@ def test_a_group_can_follow_a_function_and_a_critic_can_read_the_state():
     changes = {"env.agent_groups.guide.policy": "several_agents:name_it", "critic.reads": ["state"]}
     run = learn("ppo", "Guide", 600, changes)
     assert run.summary["eval_return_of_guide"] == 3
+    assert run.score == pytest.approx(run.summary["eval_return_of_driver"]) != 3
     agent = rlplug.load(run.path)
     assert agent.act({"guide": 1, "driver": [0.5]}).keys() == {"driver"}
     values = [agent.value({"driver": [0.5]}, state=[*it, 0.5])["driver"] for it in ([1, 0, 0], [0, 1, 0])]

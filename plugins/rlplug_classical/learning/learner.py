@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numba import typeof
 from numba.core.event import Listener, install_listener
 
 from rlplug import Array, Arrays, Learner, Report, Setup, TrainingError, UserError, VectorEnv, usable_memory
@@ -23,6 +24,7 @@ from rlplug_classical.policies import read_policy
 
 MOST_EQUATIONS = 4096
 STEPS_AT_ONCE = 20_000  # between two looks for a signal
+BYTES_OF_KNOWN_STATES = 2**26
 DIVERGENCE = 1e6  # times the largest reward or first weight
 ALMOST_ONE = 1 - 1e-12  # of tied actions, the one that earns sooner wins, and not one that goes in circles
 FROM_THE_RECIPE = ("policy", "behaviour")
@@ -56,6 +58,7 @@ class Experience(Classical, Learner):
         self.memory = self._make_memory(self.rule, setup.spaces.action_counts[0])
         self.draws = table is not None and settings.use_model and self.features.of_states
         self._first_size, self._updates = abs(self.memory.weights).max(initial=1), 0
+        self._known: dict[bytes, tuple[Array, Array, int]] = {}
         self._all_allowed = np.ones(len(self.memory.allowed), bool)
 
     @classmethod
@@ -66,9 +69,7 @@ class Experience(Classical, Learner):
             if trial.draws:
                 loop.run(trial.memory, trial.rule, trial.model, *trial._by_state, 0)
             else:
-                seen = np.zeros(0, np.int64), np.zeros(0), 0, trial._all_allowed
-                loop.begin(trial.memory, trial.rule, seen)
-                loop.step(trial.memory, trial.rule, 0.0, True, True, seen)
+                _ = trial._kernels
         return learner
 
     @abstractmethod
@@ -91,7 +92,7 @@ class Experience(Classical, Learner):
             if self.draws:
                 loop.run(self.memory, self.rule, self.model, *self._by_state, min(left, STEPS_AT_ONCE))
             else:
-                self._step_environment()
+                self._step_environment(left)
         self._updates += steps - left
         return steps - left
 
@@ -175,29 +176,47 @@ class Experience(Classical, Learner):
         if "env" in vars(self):
             self.env.close()
 
-    def _step_environment(self) -> None:
-        memory, rule = self.memory, self.rule
-        if memory.counters[names.AGE] < 0:
-            seed = self.setup.seed(f"episodes after {memory.counters[names.NOW]}")
-            loop.begin(memory, rule, self._seen(self.env.restart(seed)))
-        slot = memory.counters[names.TIME] % len(memory.actions)
-        step = self.env.step_arrays(memory.actions[slot : slot + 1])
-        if not math.isfinite(reward := float(step.reward[0])):
-            raise TrainingError(f"The environment gave a reward that is {reward}.")
-        has_ended = bool(step.final) and bool(step.terminated[0] or step.truncated[0])
-        shown = step.next_observation()
-        loop.step(memory, rule, reward, bool(step.terminated[0]), has_ended, self._seen(shown))
-        if has_ended:
-            loop.begin(memory, rule, self._seen(step.observation))
+    def _step_environment(self, steps: int) -> None:
+        memory, rule, env, counters = self.memory, self.rule, self.env, self.memory.counters
+        if counters[names.AGE] < 0:
+            seed = self.setup.seed(f"episodes after {counters[names.NOW]}")
+            loop.begin(memory, rule, self._seen(env.restart(seed)))
+        begin, learn = self._kernels
+        actions, is_stopping = memory.actions, self.setup.team.is_stopping
+        for _ in range(steps):
+            slot = counters.item(names.TIME) % len(actions)
+            step = env.step_arrays(actions[slot : slot + 1])
+            if not math.isfinite(reward := float(step.reward.item())):
+                raise TrainingError(f"The environment gave a reward that is {reward}.")
+            terminated = bool(step.terminated.item())
+            has_ended = bool(step.final) and (terminated or bool(step.truncated.item()))
+            learn(memory, rule, reward, terminated, has_ended, self._seen(step.next_observation()))
+            if has_ended:
+                begin(memory, rule, self._seen(step.observation))
+            if is_stopping():
+                break
 
     def _seen(self, arrays: Arrays) -> loop.Seen:
         vectors = arrays["observation"]
-        if not math.isfinite(vectors.sum()):
-            raise TrainingError("The environment gave an observation that is NaN or infinite.")
-        states = self.states.number(vectors) if self.states else np.array([-1])
-        indices, amounts = self.features(states if self.features.of_states else vectors)
-        allowed = arrays["action_mask"][0] if "action_mask" in arrays else self._all_allowed
-        return indices[0], amounts[0], int(states[0]), allowed
+        if (features := self._known.get(key := vectors.tobytes())) is None:
+            if not math.isfinite(vectors.sum()):
+                raise TrainingError("The environment gave an observation that is NaN or infinite.")
+            states = self.states.number(vectors) if self.states else np.array([-1])
+            indices, amounts = self.features(states if self.features.of_states else vectors)
+            features = np.array(indices[0], np.int64), np.array(amounts[0], np.float64), int(states[0])
+            size = len(key) + 16 * self.features.width + 400
+            if self.features.of_states and len(self._known) * size < BYTES_OF_KNOWN_STATES:
+                self._known[key] = features
+        allowed = np.array(arrays["action_mask"][0], bool) if "action_mask" in arrays else self._all_allowed
+        return (*features, allowed)
+
+    @cached_property
+    def _kernels(self) -> tuple[Any, Any]:
+        """Typed once, since finding the types of the arguments takes longer than a step of the lake."""
+        seen = np.zeros(0, np.int64), np.zeros(0), 0, self._all_allowed
+        calls = (loop.begin, (seen,)), (loop.step, (0.0, True, True, seen))
+        begin, step = (it.compile(tuple(map(typeof, (self.memory, self.rule, *rest)))) for it, rest in calls)
+        return begin, step
 
     @cached_property
     def _by_state(self) -> tuple[int, Array, Array, Array]:

@@ -25,7 +25,7 @@ SURVEYED_EPISODES, SURVEYED_STEPS = 10, 2000
 
 
 class World(VectorEnv):
-    """An episode's score is the mean return of its agents or, under self-play, of those on the one `side`.
+    """An episode's score is the mean return of the agents that learn: under self-play, those on one side.
 
     As a `VectorEnv` it has no arrays. Unless an agent hands it `players` for a step, it plays at random.
     """
@@ -106,9 +106,7 @@ class World(VectorEnv):
             arrivals += play.step(actions[index])
             if self.on_frame:
                 self.on_frame(*first_image(play.env))
-            own_returns = [
-                it for agent, it in play.returns.items() if not self.sides or self.is_own(index, agent)
-            ]
+            own_returns = [it for agent, it in play.returns.items() if self.is_own(index, agent)]
             score = sum(own_returns) / (len(own_returns) or 1)
             gains[index], self._scores[index] = score - self._scores[index], score if play.waiting else 0
             if not play.waiting:

@@ -102,6 +102,8 @@ class Spaces:
                 starts, counts = choices_of(leaf)
                 self._one_hots[path] = starts, counts, self.spans[path].start + counts.cumsum() - counts
 
+        is_one_hot = isinstance(observation_space, gym.Discrete) and not is_compact
+        self._lone_choice = (int(observation_space.start), int(observation_space.n)) if is_one_hot else None
         self._is_one_vector = isinstance(observation_space, gym.Box) and not images
         self.observations: dict[str, Field] = {}
         """The arrays that stand for an observation."""
@@ -205,6 +207,13 @@ class Spaces:
             vectors = self._single_precision(observations)
             shape = len(observations), *self.observations["observation"].shape
             return {"observation": vectors if vectors.shape == shape else vectors.reshape(shape)}
+        if self._lone_choice and len(observations) <= 32 and not self.parts and self.origin is None:
+            first, count = self._lone_choice
+            if all(type(it) in (int, np.int64) and 0 <= it - first < count for it in observations):
+                vectors = np.zeros((len(observations), count), np.float32)
+                for row, it in enumerate(observations):
+                    vectors[row, it - first] = 1
+                return {"observation": vectors}
         return self.join(self.gather(lambda path: [at(it, path) for it in observations]))
 
     def encode_batch(self, batch: Any) -> Arrays:
