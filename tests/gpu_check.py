@@ -4,6 +4,7 @@ import argparse
 import csv
 import os
 import platform
+import shutil
 import sys
 import tempfile
 import time
@@ -19,7 +20,7 @@ H100_TARGETS = {"ppo-pong": 14_000, "sac-pendulum": 1500}
 
 
 def steps(device):
-    """Each step's name, its limit in seconds and its arguments to Python. The limits add up to 460."""
+    """Each step's name, its limit in seconds and its arguments to Python. The limits add up to 500."""
     is_gpu = device != "cpu"
 
     def run(recipe, *changes):
@@ -36,6 +37,12 @@ def steps(device):
     small = [] if is_gpu else ["env.num_envs=8", "trainer.precision=32-true", "algorithm.batch_size=256"]
     short = ["env.id=ALE/Pong-v5", "run.minutes=0.25", "evaluation.episodes=2", "evaluation.max_steps=1000"]
     yield "pong", 65, run("atari/ppo-gpu", *short, *small)
+    simulator = ["env.id=batched_envs:Pendulums", f"env.kwargs.device={device}", "run.target_return=none"]
+    yield (
+        "tensor simulator",
+        40,
+        run("features/vectorized", *simulator, "env.vectorized=false", "run.steps=1e6"),
+    )
     for row, count in (("ppo-pong", 61_440), ("sac-pendulum", 10_000)):
         recipe = ROOT / "tests/benchmarks/recipes" / f"{row}.toml"
         yield row, 50, run(recipe, f"run.steps={count if is_gpu else count // 15}")
@@ -44,6 +51,7 @@ def steps(device):
 def attempt(arguments, seconds, folder):
     """Its outcome and its output."""
     with (log := Path(folder, "log")).open("w") as file:
+        shutil.copy(ROOT / "tests/batched_envs.py", folder)
         process = psutil.Popen([sys.executable, *map(str, arguments)], cwd=folder, stdout=file, stderr=file)
         try:
             outcome = "passed" if process.wait(seconds) == 0 else "FAILED"

@@ -16,3 +16,33 @@ ALGORITHMS = {
     "sac": EARLY | {"steps_per_update": 4},
     "td3": EARLY | {"steps_per_update": 4},
 }
+EXAMPLES = "rlplug_gymnasium.examples"
+PPO = {"name": "ppo", "segment_steps": 8, "batch_size": 16, "epochs": 1}
+DQN, SAC = EARLY | {"name": "dqn"}, EARLY | {"name": "sac", "steps_per_update": 4}
+FEATURES = {
+    "text, sets and mixed actions": {"algorithm": PPO, "env__id": f"{EXAMPLES}:Depot"},
+    "a module": {
+        "algorithm": PPO,
+        "env__id": f"{EXAMPLES}:SplitCartPole",
+        "network__module": f"{EXAMPLES}:Encoder",
+    },
+    "a critic and a memory": {
+        "algorithm": PPO,
+        "env__id": f"{EXAMPLES}:SplitCartPole",
+        "network": {"reads": ["position"], "memory": "gru"},
+        "critic__reads": ["position", "velocity"],
+    },
+    "dqn with a memory": {"algorithm": DQN | {"sequence_steps": 4}, "network__memory": "gru"},
+    "sac with a memory": {
+        "algorithm": SAC | {"sequence_steps": 4},
+        "env__id": "Pendulum-v1",
+        "network__memory": "gru",
+    },
+    "hindsight": {"algorithm": DQN, "env__id": f"{EXAMPLES}:BitFlipping", "buffer__name": "hindsight"},
+    "add-ons": {
+        "algorithm": DQN | {"addons": ["rnd", "random-shift"]},
+        "env": {"id": "ALE/Pong-v5", "screen_size": 42},
+        "buffer__capacity": 100,
+    },
+    "a simulator on tensors": {"algorithm": PPO, "env": {"id": "batched_envs:Pendulums", "num_envs": 4}},
+}

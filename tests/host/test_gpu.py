@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import rlplug
-from varied_recipes import ALGORITHMS, BOTH
+from varied_recipes import ALGORITHMS, BOTH, FEATURES
 
 CUDA = rlplug.Team(device="cuda:0")
 
@@ -37,14 +37,16 @@ def record_updates(learner, steps):
     return calls
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", [*ALGORITHMS, *FEATURES])
 def test_an_update_keeps_to_its_device_and_reads_no_value_back(make_learner, varied, name, monkeypatch):
     """The meta device has no values to read, and refuses to mix with other devices."""
-    calls = record_updates(make_learner(**varied(name), run__compile="off"), 32)
+    settings = FEATURES.get(name) or varied(name)
+    is_ppo = settings["algorithm"]["name"] == "ppo"
+    calls = record_updates(make_learner(**settings, run__compile="off"), 64)
     with monkeypatch.context() as patch:  # TorchRL's constructors test their own arguments
         truth = torch.Tensor.__bool__
-        patch.setattr(torch.Tensor, "__bool__", lambda it: name == "ppo" if it.is_meta else truth(it))
-        learner = make_learner(rlplug.Team(device="meta"), **varied(name), run__compile="off")
+        patch.setattr(torch.Tensor, "__bool__", lambda it: is_ppo if it.is_meta else truth(it))
+        learner = make_learner(rlplug.Team(device="meta"), **settings, run__compile="off")
     batches = [(batch.to("meta"), objective) for batch, objective in calls[-2:]]
     seen = batches[0][0].reshape(-1).select(*learner.setup.spaces.fields, "is_init", strict=False)
     with OneDevice(), set_exploration_type(ExplorationType.RANDOM):
@@ -173,6 +175,13 @@ def test_a_run_on_the_gpu_repeats(train, varied, name):
     settings = varied(name) | {"trainer__accelerator": "cuda"}
     first, second = (train(**settings).agent.state_dict() for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@gpu
+@pytest.mark.parametrize("name", FEATURES)
+def test_each_feature_trains_and_resumes_on_the_gpu(train, name):
+    path = train(**FEATURES[name], trainer__accelerator="cuda", evaluation__max_steps=20).path
+    assert rlplug.resume(path, {"run.steps": 800}, quiet=True).summary["steps"] >= 800
 
 
 @gpu
