@@ -1,5 +1,6 @@
 """Copies of an environment, stepped in a plain loop. Nothing here imports torch."""
 
+import gc
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -248,6 +249,8 @@ class Copies:
         except Exception:
             is_faithful = False
         if not is_faithful:
+            self._take([])
+            gc.collect()  # a copy's finaliser may release a handle, such as PyBullet's, that new ones reuse
             self._take([self.maker() for _ in range(self.count)])
             self.change(self._changes)
         return is_faithful

@@ -18,7 +18,12 @@ SHORT = {
     "run.horizon": 10**6,
     "trainer.accelerator": "cpu",
 }
-SHORT |= {"evaluation.episodes": 1, "evaluation.max_steps": 2, "trainer.precision": "32-true"}
+SHORT |= {
+    "evaluation.episodes": 1,
+    "evaluation.max_steps": 2,
+    "run.threads": 1,
+    "trainer.precision": "32-true",
+}
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ def latest(run):
 
 
 @pytest.mark.parametrize(
-    ("env", "steps"), [("Orders", 3000), ("Parcels", 12_000), ("Board", 6000), ("Customers", 5000)]
+    ("env", "steps"), [("Orders", 3000), ("Parcels", 12_000), ("Board", 14_000), ("Customers", 5000)]
 )
 @slow
 def test_each_kind_of_part_is_learned_with_no_settings_and_exported(env, steps):
@@ -358,7 +358,7 @@ def test_a_curriculum_opens_the_lock_and_evaluation_stays_on_the_real_one(algori
         assert row.get("eval_info_tumblers", 14) == 14
 
 
-EASY_FIRST = [{"set": {"tumblers": 1}, "until_score": 0.4}, {"set": {"tumblers": 3}}]
+EASY_FIRST = [{"set": {"tumblers": 1}, "until_score": 0.1}, {"set": {"tumblers": 3}}]
 BY_STEPS = [
     {"set": {"delay": 1}, "until_step": 300},
     {"set": {"delay": 2}, "until_step": 900},

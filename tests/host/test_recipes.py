@@ -169,7 +169,11 @@ def test_a_missing_extra_is_named(make_setup, monkeypatch):
         make_setup(env__id="Hopper-v5")
 
 
-@pytest.mark.parametrize("entry", installed().of_kind("algorithm"), ids=lambda entry: entry.plugin.name)
+@pytest.mark.parametrize(
+    "entry",
+    [it for it in installed().of_kind("algorithm") if getattr(it.plugin.settings, "uses_data", "") != "only"],
+    ids=lambda entry: entry.plugin.name,
+)
 @pytest.mark.slow
 def test_a_recipe_needs_only_an_algorithm_an_environment_and_a_limit(entry):
     env_id = "FrozenLake-v1" if "discrete" in entry.plugin.actions else "Pendulum-v1"

@@ -548,3 +548,11 @@ def test_torchrls_off_policy_losses_train_from_a_plugin_with_or_without_values(k
     plugin = as_plugin(kind, ReplaySettings, (actions,))
     same_as_plain(plugin, 160, env__id="CartPole-v1" if kind is StockDqn else "Pendulum-v1", **EARLY)
     testing.check_algorithm(plugin, {"algorithm.learning_starts": 100, "algorithm.steps_per_update": 8})
+
+
+def test_a_schedule_of_your_own_stays_recorded(make_learner, capsys):
+    settings = {"name": "a2c", "policy_starts": 100}  # a plugin's subclass of Schedule
+    learner = make_learner(algorithm=settings)
+    for _ in range(4):
+        learner.advance(learner.steps, 80)
+    assert learner.algorithm.loss.gate.value == 1 and "not recorded" not in capsys.readouterr().err

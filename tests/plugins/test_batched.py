@@ -56,6 +56,7 @@ def test_values_are_right_where_copies_spend_steps_on_restarting(algorithm):
     recipe = {
         "algorithm": {"name": algorithm, "gamma": 0.5},
         "env": counter("NextStep", 8),
+        "network": {"normalize": False},  # or the long episodes would dwarf the steps of the short ones
         "run": {"steps": 25_000},
     }
     agent = rlplug.load(rlplug.run(recipe, quiet=True).path, "latest")

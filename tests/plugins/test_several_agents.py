@@ -141,7 +141,7 @@ def test_an_episode_is_filmed():
     [
         ("a2c", TIC_TAC_TOE, {}),
         pytest.param("dqn", "Shifts", {"network.memory": "gru"}, marks=slow),
-        pytest.param("ppo", "mpe2.simple_adversary_v4:parallel_env", {"critic.reads": ["state"]}, marks=slow),
+        pytest.param("ppo", "mpe2.simple_adversary_v3:parallel_env", {"critic.reads": ["state"]}, marks=slow),
         pytest.param("ppo", TIC_TAC_TOE, {"trainer.devices": 2}, marks=slow),
     ],
 )

@@ -90,6 +90,8 @@ class GroupsLearner(Learner):
         if not self._has_begun:
             self.restart_episodes()
         while taken < steps:
+            for learner in self.learners.values():  # they act before they advance
+                learner.move_schedules(now + taken * team.size)
             for name, pool in self._pools.items():
                 pool.follow(self.learners[name], self.learners[name].own_steps)
             if not team.all_agree(self._play(team.is_stopping)):

@@ -1,6 +1,5 @@
 """Values that change with the run's step count."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +20,8 @@ class Schedule(nn.Module):
         super().__init__()
         self.start, self.end, self.steps = start, end, steps
         self.register_buffer("value", torch.tensor(float(start)), persistent=False)
-        self._current = np.array(float(start))  # in an array, since a new number would count as a change
+        # A tensor, since a new number would count as a change. It is no buffer, and so stays on the host.
+        self._current = torch.tensor(float(start), dtype=torch.float64, device="cpu")
 
     def at(self, steps: int) -> float:
         if steps >= self.steps:
@@ -31,7 +31,7 @@ class Schedule(nn.Module):
     def move_to(self, steps: int) -> None:
         if (value := self.at(steps)) != self._current.item():
             self.value.fill_(value)
-            self._current[()] = value
+            self._current.fill_(value)
 
 
 class InverseRootSchedule(Schedule):
