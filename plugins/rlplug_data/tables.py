@@ -11,7 +11,7 @@ import numpy as np
 from rlplug import Array, Spreadsheet, UserError
 from rlplug_data.episodes import KEY
 
-ROWS_AT_ONCE = 20_000
+ROWS_AT_ONCE = 250  # more would outlive the young generations, and wake the garbage collector
 WORDS = dict.fromkeys(("true", "yes"), 1.0) | dict.fromkeys(("false", "no"), 0.0)
 WORDS |= dict.fromkeys(("", "nan", "na", "n/a", "null", "none"), np.nan)
 

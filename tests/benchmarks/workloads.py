@@ -38,6 +38,10 @@ class Parts(gymnasium.ObservationWrapper):
         return dict.fromkeys(self.observation_space, observation)
 
 
+class Traceable(examples.Encoder):
+    traceable = True
+
+
 class Slow(CartPoleEnv):
     def step(self, action):
         time.sleep(0.002)
@@ -109,6 +113,14 @@ TRAINING = {
         "units",
         (64, 640),
         lambda n: ppo(16_384, env__id="Split-v0", network__module={"name": ENCODER, "units": n}),
+        True,
+    ),
+    "the same, `traceable`": (
+        "units",
+        (64, 640),
+        lambda n: ppo(
+            16_384, env__id="Split-v0", network__module={"name": "workloads:Traceable", "units": n}
+        ),
         True,
     ),
     "ppo, a critic of its own": ("units", (64, 200), lambda n: ppo(16_384, critic__hidden=[n, n]), True),

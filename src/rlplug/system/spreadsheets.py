@@ -104,7 +104,9 @@ def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tu
 
 
 def _tidy(row: list[str], width: int) -> list[str]:
-    cells = [unicodedata.normalize("NFC", cell.strip()) for cell in row]
+    cells = list(map(str.strip, row))
+    if not "".join(cells).isascii():
+        cells = [unicodedata.normalize("NFC", cell) for cell in cells]
     while len(cells) > width and not cells[-1]:
         cells.pop()
     return cells
