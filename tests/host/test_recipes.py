@@ -136,8 +136,9 @@ def test_set_reads_toml_values_and_bare_words(text, value):
 
 @pytest.mark.parametrize("name", bundled_recipes())
 def test_bundled_recipes_are_valid_and_found_from_any_folder(name):
-    recipe = validate(read_draft(f"recipes/{name}.toml"))
-    assert recipe.tables() == validate(read_draft(name)).tables()
+    data = {} if "env" in rlplug.read_recipe(name) else {"data.path": "log.csv"}
+    recipe = validate(read_draft(f"recipes/{name}.toml", data))
+    assert recipe.tables() == validate(read_draft(name, data)).tables()
     assert bundled_recipes()[name][0][0].read_text().startswith("# ")
 
 

@@ -102,8 +102,9 @@ class Spaces:
                 starts, counts = choices_of(leaf)
                 self._one_hots[path] = starts, counts, self.spans[path].start + counts.cumsum() - counts
 
-        is_one_hot = isinstance(observation_space, gym.Discrete) and not is_compact
-        self._lone_choice = (int(observation_space.start), int(observation_space.n)) if is_one_hot else None
+        self._lone_choice = None
+        if isinstance(observation_space, gym.Discrete) and not is_compact:
+            self._lone_choice = int(observation_space.start), int(observation_space.n)
         self._is_one_vector = isinstance(observation_space, gym.Box) and not images
         self.observations: dict[str, Field] = {}
         """The arrays that stand for an observation."""
